@@ -1,0 +1,24 @@
+"""Captum attributions for the cost of one prediction."""
+
+from captum_amortized._version import __version__
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.errors import FaithfulnessWarning, NotFittedError
+from captum_amortized.methods.aim import AIM
+from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized.methods.l2x import L2X
+from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.report.report import Report
+
+__all__ = [
+    "AIM",
+    "L2X",
+    "AmortizedAttribution",
+    "Explanation",
+    "FaithfulnessWarning",
+    "FastSHAP",
+    "NotFittedError",
+    "Report",
+    "TextClassifier",
+    "__version__",
+]

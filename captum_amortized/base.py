@@ -1,0 +1,391 @@
+"""The base class: Captum's contract, and nothing that belongs to one method."""
+
+import copy
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+
+import torch
+from captum.attr import Attribution
+from captum.log import log_usage
+from torch import Tensor, nn
+
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.errors import (
+    FaithfulnessWarning,
+    NotFittedError,
+    check_choice,
+    check_count,
+    check_number,
+    refuse_keywords,
+)
+from captum_amortized.explaining import explain_chunks
+from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_inputs
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
+from captum_amortized.models.targets import Target, resolve_target
+from captum_amortized.models.wrapping import wrap_model
+from captum_amortized.networks.blueprint import choose_backbone
+from captum_amortized.networks.factory import NetworkFactory
+from captum_amortized.persistence import saved
+from captum_amortized.report.report import Report
+from captum_amortized.schemas.factory import learn_schema
+from captum_amortized.schemas.interface import Context
+from captum_amortized.state import FittedState
+from captum_amortized.training import fitting
+from captum_amortized.training.budget import FEWEST_QUERIES
+from captum_amortized.training.examples import Examples, format_labels
+from captum_amortized.training.loop import Schedule
+from captum_amortized.training.randomness import seeded
+from captum_amortized.training.recipe import Recipe
+
+Explainer = TypeVar("Explainer", bound="AmortizedAttribution")
+Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
+
+_EXPLAIN_CHUNK = 2048
+
+
+class AmortizedAttribution(Attribution, ABC):
+    """An explainer that is trained once, and then explains for the cost of one prediction.
+
+    A method is a subclass with :meth:`build_networks`, :meth:`recipe` and :meth:`score`, which
+    keeps each constructor keyword in an attribute of the same name.
+
+    Args:
+        forward_func: The model: a torch module or function on tensors, a :class:`TextClassifier`,
+            a text-classification pipeline, or a Hugging Face classifier. It is never changed.
+        tokenizer: The tokenizer of a Hugging Face classifier.
+        backbone: What the explainer reads. ``"hidden"`` is the model's hidden states, and the
+            default where it offers them. ``"embeddings"`` is only its input embeddings.
+            ``"scratch"`` is the inputs themselves. A torch module is called on the inputs, and
+            returns a vector for each feature or for each element; a copy of it is trained.
+        output: What the model returns: ``"logits"``, ``"probabilities"``,
+            ``"log_probabilities"``, ``"multilabel"`` or ``"regression"``. By default this is
+            inferred, and the report says how. Regression cannot be told from logits.
+
+    Attributes:
+        score_kind: ``"additive"`` scores are signed log-odds of the target against the rest, or
+            units of a regression output. ``"selection"`` scores are non-negative weights.
+        is_class_specific: Whether ``target`` can change the scores.
+    """
+
+    score_kind: ClassVar[Literal["additive", "selection"]]
+    is_class_specific: ClassVar[bool]
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+    ) -> None:
+        check_choice("output", output, (None, *OUTPUT_KINDS))
+        self._model = wrap_model(forward_func, tokenizer)
+        super().__init__(self._model.forward_func)
+        self.backbone = choose_backbone(self._model, backbone)
+        self.output = output
+        self._state: FittedState | None = None
+
+    # What a method defines.
+
+    @abstractmethod
+    def build_networks(self, factory: NetworkFactory) -> Mapping[str, nn.Module]:
+        """Untrained networks by name, which become :attr:`networks`."""
+
+    @abstractmethod
+    def recipe(self) -> Recipe:
+        """How to train them. This is also called before they exist."""
+
+    @abstractmethod
+    def score(self, batch: Batch) -> Tensor:
+        """``(B, d)`` scores, or ``(B, d, C)`` for a class-specific method."""
+
+    @property
+    def report_k(self) -> int | float:
+        """The count or share of features at which the report measures quality."""
+        return 0.2
+
+    # What a fit leaves behind.
+
+    @property
+    def networks(self) -> nn.ModuleDict:
+        """The method's networks."""
+        return self._fitted().networks
+
+    @property
+    def outputs(self) -> OutputSpace:
+        """What the model's outputs mean, with the losses and conversions that follow."""
+        return self._fitted().oracle.outputs
+
+    @property
+    def report(self) -> Report:
+        """Quality beside random on held-out inputs, and what the fit cost."""
+        report = self._fitted().report
+        assert report is not None
+        return report
+
+    def fit(
+        self: Explainer,
+        inputs: Any,
+        *,
+        labels: Any = None,
+        validation: Any = None,
+        baselines: Baselines = None,
+        feature_mask: TensorOrTuple | None = None,
+        feature_names: Sequence[str] | None = None,
+        additional_forward_args: object = None,
+        epochs: int | None = None,
+        max_queries: int | None = None,
+        batch_size: int = 32,
+        learning_rate: float | None = None,
+        seed: int = 0,
+        show_progress: bool = True,
+        init_from: "str | PathLike[str] | AmortizedAttribution | None" = None,
+    ) -> Explainer:
+        """Train the explainer against the model, and measure it on held-out inputs.
+
+        If the fit fails, the explainer stays as it was.
+
+        Args:
+            inputs: Strings, pairs of strings, a tensor or tuple of tensors, an array, a data
+                frame, a ``Dataset``, a ``DataLoader``, or a column of a Hugging Face data set.
+            labels: One per input, for methods that learn from them. Explaining needs none.
+            validation: Inputs for the report, in place of a share of ``inputs``. They affect
+                neither training nor early stopping.
+            baselines: For tensors, what removed elements become. The default is zero, which
+                integer inputs must not rely on.
+            feature_mask: For tensors, group ids. Each group is one feature.
+            feature_names: For tensors, the features' names in the order of their ids.
+            additional_forward_args: For tensors, passed to the model after the inputs.
+            epochs: The most passes over the examples. The default suits their number.
+            max_queries: The most examples to run the model on, the report's included. The default
+                follows from their size. A corpus too large for it is sampled.
+            batch_size: Examples per update.
+            learning_rate: The peak rate, if not the method's own.
+            seed: The same seed gives the same fit.
+            show_progress: Whether to draw progress bars.
+            init_from: An explainer, or its saved folder, whose weights to start from.
+
+        Returns:
+            The explainer itself.
+
+        Warns:
+            FaithfulnessWarning: If it does not beat a random ranking, or has collapsed.
+        """
+        schedule = Schedule(
+            None if epochs is None else check_count("epochs", epochs),
+            check_count("batch_size", batch_size),
+            None
+            if learning_rate is None
+            else check_number("learning_rate", learning_rate, positive=True),
+            show_progress,
+        )
+        if max_queries is not None:
+            max_queries = check_count("max_queries", max_queries, FEWEST_QUERIES)
+        context = Context(baselines, feature_mask, additional_forward_args)
+        trainee = copy.copy(self)
+        with seeded(check_count("seed", seed, 0)), torch.inference_mode(False), torch.enable_grad():
+            schema, corpus = learn_schema(self._model, inputs, context, feature_names)
+            material = fitting.Material(
+                self._model,
+                schema,
+                corpus,
+                format_labels(labels, corpus.size),
+                None
+                if validation is None
+                else schema.corpus(validation, context.for_other_rows(corpus.size)),
+                _start_from(init_from),
+            )
+            fitting.fit(trainee, material, schedule, max_queries)
+        vars(self).update(vars(trainee))
+        for doubt in self.report.warnings:
+            warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
+        return self
+
+    @log_usage()  # NoiseTunnel calls the function inside the outermost decorator.
+    def attribute(
+        self,
+        inputs: Inputs,
+        baselines: Baselines = None,
+        target: Target = None,
+        additional_forward_args: object = None,
+        feature_mask: TensorOrTuple | None = None,
+        *,
+        perturbations_per_eval: int = 1,
+        show_progress: bool = False,
+        **unsupported: object,
+    ) -> Inputs:
+        """Score the inputs' features, as Captum's ``FeatureAblation`` does, in a single pass.
+
+        Args:
+            inputs: A tensor or tuple of tensors. For text, ``batch.input_ids``, or its embeddings.
+            baselines: Those of the fit, which is also the default. Others are refused.
+            target: The class to explain, in any of Captum's forms or by name. Unlike in Captum,
+                ``None`` means each example's predicted class.
+            additional_forward_args: Passed to the model after the inputs.
+            feature_mask: That of the fit, which is also the default. For text it is
+                ``batch.feature_mask``; without it, words are rebuilt from the ids.
+            perturbations_per_eval: Ignored; accepted so that classes can be swapped.
+            show_progress: Likewise.
+            **unsupported: Refused, with advice.
+
+        Returns:
+            Floats in the inputs' shapes. Every element of a feature has the feature's whole
+            score, and special tokens and padding have 0.
+        """
+        refuse_keywords(unsupported)
+        state = self._fitted()
+        tensors = format_inputs(inputs)
+        features = state.schema.features(
+            tensors, Context(baselines, feature_mask, additional_forward_args)
+        )
+        targets = resolve_target(target, len(features), self.outputs)
+        scored = state.score(
+            self.score, features, self.outputs.predicted if targets is None else targets
+        )
+        results = tuple(map(_shaped_like, features.spread(scored.scores), tensors))
+        return results if isinstance(inputs, tuple) else results[0]
+
+    def explain(
+        self,
+        inputs: Any,
+        target: Target = None,
+        *,
+        baselines: Baselines = None,
+        feature_mask: TensorOrTuple | None = None,
+        additional_forward_args: object = None,
+    ) -> list[Explanation]:
+        """An :class:`Explanation` for each input.
+
+        ``inputs`` is anything that :meth:`fit` takes. The rest is as for :meth:`attribute`.
+        """
+        context = Context(baselines, feature_mask, additional_forward_args)
+        return list(self._explanations(inputs, target, context, _EXPLAIN_CHUNK))
+
+    def iter_explain(
+        self,
+        inputs: Any,
+        target: Target = None,
+        *,
+        baselines: Baselines = None,
+        feature_mask: TensorOrTuple | None = None,
+        additional_forward_args: object = None,
+        chunk_size: int = 256,
+    ) -> Iterator[Explanation]:
+        """:meth:`explain` for any iterable, which is read ``chunk_size`` inputs at a time."""
+        context = Context(baselines, feature_mask, additional_forward_args)
+        return self._explanations(inputs, target, context, check_count("chunk_size", chunk_size))
+
+    def evaluate(
+        self,
+        inputs: Any,
+        *,
+        baselines: Baselines = None,
+        feature_mask: TensorOrTuple | None = None,
+        additional_forward_args: object = None,
+    ) -> Report:
+        """A report like :attr:`report` for new inputs, at five model queries each."""
+        state = self._fitted()
+        with seeded(0):
+            corpus = state.schema.corpus(
+                inputs, Context(baselines, feature_mask, additional_forward_args)
+            )
+        report = fitting.measure(self, state, Examples.load(corpus, torch.arange(corpus.size)))
+        return replace(report, n_inputs=corpus.size)
+
+    def save_pretrained(self, folder: str | PathLike[str]) -> None:
+        """Save the explainer, without its model. An earlier save stays whole until this one is."""
+        saved.save(Path(folder), self, self._fitted())
+
+    @classmethod
+    def from_pretrained(
+        cls: type[Explainer],
+        folder: str | PathLike[str],
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: nn.Module | None = None,
+        check_model: bool = True,
+    ) -> Explainer:
+        """Load a saved explainer. For a method of your own, call this on its class.
+
+        Args:
+            folder: Where it was saved.
+            forward_func: The model that it was fitted to, in any form that the constructor takes.
+            tokenizer: That model's tokenizer.
+            backbone: If it was fitted with a module of your own, one of the same architecture.
+            check_model: Whether to refuse a model that gives other outputs than the fit's did.
+        """
+        contents = saved.SavedExplainer(Path(folder))
+        model = contents.wrap(forward_func, tokenizer)
+        explainer = contents.find_class(cls)(
+            model.forward_func, backbone=contents.backbone(backbone), **contents.keywords
+        )
+        state = contents.state_for(model)
+        if check_model:
+            contents.check_model(state)
+        with seeded(0):
+            explainer._adopt(state)
+        state.load_weights(contents.weights)
+        return explainer
+
+    # The rest of Captum's contract.
+
+    @property
+    def multiplies_by_inputs(self) -> bool:
+        """True for additive scores, which are the effects of removing features."""
+        return self.score_kind == "additive"
+
+    @classmethod
+    def get_name(cls) -> str:
+        """The method's name."""
+        return cls.__name__
+
+    def attribute_future(self, *args: object, **kwargs: object) -> NoReturn:
+        """Not supported: there is a single model call to wait for."""
+        raise NotImplementedError(f"{self.get_name()} has no attribute_future; call attribute.")
+
+    def _fitted(self) -> FittedState:
+        if self._state is None:
+            raise NotFittedError(
+                f"This {self.get_name()} is not fitted. Call fit(inputs) first, or load a saved "
+                "explainer with from_pretrained()."
+            )
+        return self._state
+
+    def _adopt(self, state: FittedState) -> None:
+        """Take ``state`` as this explainer's own, and give it untrained networks."""
+        self._state = state
+        custom = self.backbone if isinstance(self.backbone, nn.Module) else None
+        factory = NetworkFactory(state.blueprint, state.oracle.outputs, custom)
+        state.networks = nn.ModuleDict(self.build_networks(factory)).eval()
+
+    def _explanations(
+        self, inputs: object, target: Target, context: Context, chunk_size: int
+    ) -> Iterator[Explanation]:
+        state = self._fitted()
+        chunks = state.schema.chunks(inputs, context, chunk_size)
+        return explain_chunks(state, self.score, self.score_kind, chunks, target)
+
+
+def _start_from(source: object) -> fitting.Start | None:
+    if source is None:
+        return None
+    if isinstance(source, AmortizedAttribution):
+        state = source._fitted()
+        return fitting.Start(state.blueprint, state.oracle.outputs, state.networks.state_dict())
+    if not isinstance(source, str | PathLike):
+        raise TypeError(f"init_from must be an explainer or a folder; got {type(source).__name__}.")
+    contents = saved.SavedExplainer(Path(source))
+    return fitting.Start(contents.blueprint, contents.outputs, contents.weights)
+
+
+def _shaped_like(scores: Tensor, x: Tensor) -> Tensor:
+    """Repeat token scores along an embedding dimension, and match a float64 input's precision."""
+    scores = scores.reshape(*scores.shape, *[1] * (x.dim() - scores.dim())).expand(x.shape)
+    return scores.to(torch.promote_types(scores.dtype, x.dtype)).contiguous()

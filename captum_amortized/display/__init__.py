@@ -1,0 +1,1 @@
+"""Explanations as people and other programs read them."""

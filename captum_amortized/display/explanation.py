@@ -1,0 +1,107 @@
+"""One input's explanation."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from captum_amortized.display.markup import explanation_html
+from captum_amortized.features.encoding import Text
+from captum_amortized.features.ranking import check_k, count_for
+from captum_amortized.features.spans import Span
+
+if TYPE_CHECKING:
+    from captum.attr.visualization import VisualizationDataRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """A score for each feature of one input, with the model's prediction.
+
+    It draws itself in a notebook. The prediction's fields are ``None`` if the explainer had no
+    need to call the model.
+
+    Attributes:
+        features: The features: slices of a text, or names.
+        scores: Their scores. Higher means more important.
+        score_kind: ``"additive"`` for signed log-odds, or ``"selection"`` for weights from 0 to 1.
+        target: The index of the model's output that is explained. A model with a single output
+            always has 0 here, and ``label`` says which of its two classes is meant.
+        label: The name of the class that is explained.
+        probability: The model's probability for that class.
+        predicted_label: The name of the class that the model predicts.
+        probabilities: The probability behind each of the model's outputs.
+        value: For regression, the output that is explained. It then has no probabilities.
+        text: The text or pair of texts, if the input was one.
+        offsets: Each feature's ``(start, end)`` characters in the text.
+        segments: For each feature, which text of a pair (0 or 1) its offsets index.
+        truncated: Whether the text was cut to fit the model. The part cut off has no features.
+    """
+
+    features: tuple[str, ...]
+    scores: tuple[float, ...]
+    score_kind: str = "additive"
+    target: int = 0
+    label: str = "0"
+    probability: float | None = None
+    predicted_label: str | None = None
+    probabilities: tuple[float, ...] | None = None
+    value: float | None = None
+    text: Text | None = None
+    offsets: tuple[Span, ...] | None = None
+    segments: tuple[int, ...] | None = None
+    truncated: bool = False
+
+    def top(self, k: int | float = 5) -> list[tuple[str, float]]:
+        """The best ``k`` features (a count, or a share) with their scores, best first."""
+        count = count_for(
+            check_k(k, allow_zero=True), torch.ones(len(self.scores), dtype=torch.bool)
+        )
+        ranked = sorted(zip(self.features, self.scores, strict=True), key=lambda pair: -pair[1])
+        return ranked[: int(count)]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as JSON would give them back."""
+        return {name: _nested(value, list) for name, value in vars(self).items()}
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Explanation":
+        """The inverse of :meth:`to_dict`."""
+        return cls(**{name: _nested(value, tuple) for name, value in values.items()})
+
+    def to_html(self) -> str:
+        """A self-contained fragment for a light or a dark page. All text in it is escaped."""
+        return explanation_html(self)
+
+    def to_captum(self, true_label: object = "") -> "VisualizationDataRecord":
+        """A record for Captum's ``visualize_text``, which neither escapes nor scales by itself."""
+        from captum.attr.visualization import VisualizationDataRecord
+
+        confidence = self.value
+        if (known := self.probabilities) is not None:
+            confidence = max(known) if len(known) > 1 else max(known[0], 1 - known[0])
+        # Captum annotates the classes as integers, and formats whatever it is given.
+        classes: list[Any] = [
+            escape(str(x)) for x in (self.predicted_label or "", true_label, self.label)
+        ]
+        return VisualizationDataRecord(
+            word_attributions=torch.tensor(self.scores)
+            / (max(map(abs, self.scores), default=0) or 1),
+            pred_prob=float("nan") if confidence is None else confidence,
+            pred_class=classes[0],
+            true_class=classes[1],
+            attr_class=classes[2],
+            attr_score=sum(self.scores),
+            raw_input_ids=[escape(feature) for feature in self.features],
+            convergence_score=0.0,
+        )
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+
+def _nested(value: Any, container: type) -> Any:
+    if isinstance(value, tuple | list):
+        return container(_nested(item, container) for item in value)
+    return value

@@ -1,0 +1,74 @@
+"""An explanation as a caption and lines of shaded text, whatever it is drawn with."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from captum_amortized.features.encoding import text_parts
+
+if TYPE_CHECKING:
+    from captum_amortized.display.explanation import Explanation
+
+# Blue and orange stay apart for colour-blind readers, and on both white and black.
+FOR_TARGET = (40, 130, 240)
+AGAINST_TARGET = (240, 120, 20)
+
+_MOST_NAMED_FEATURES = 30
+
+
+class Piece(NamedTuple):
+    """A run of text. A feature has a score, and a ``strength`` from 0 to 1 beside the others."""
+
+    text: str
+    score: float | None = None
+    strength: float = 0.0
+
+    @property
+    def colour(self) -> tuple[int, int, int]:
+        """The colour of the score's sign."""
+        return AGAINST_TARGET if (self.score or 0) < 0 else FOR_TARGET
+
+
+def caption(explanation: "Explanation") -> str:
+    """What is explained, and what the model said."""
+    label, notes = explanation.label, []
+    if explanation.value is not None:
+        label = f"output {label} = {explanation.value:.4g}"
+    elif explanation.probability is not None:
+        label += f" ({explanation.probability:.1%})"
+        if explanation.predicted_label != explanation.label:
+            notes.append(f"the model predicts {explanation.predicted_label}")
+    if explanation.truncated:
+        notes.append("truncated: the model read only part of this text")
+    if explanation.text is None and len(explanation.features) > _MOST_NAMED_FEATURES:
+        notes.append(
+            f"the strongest {_MOST_NAMED_FEATURES} of {len(explanation.features)} features"
+        )
+    return "; ".join([label, *notes])
+
+
+def lines(explanation: "Explanation") -> list[list[Piece]]:
+    """One line for each text, in its own characters; or one that lists named features."""
+    largest = max(map(abs, explanation.scores), default=0) or 1
+    pairs = zip(explanation.features, explanation.scores, strict=True)
+    pieces = [Piece(feature, score, abs(score) / largest) for feature, score in pairs]
+    if explanation.text is None:
+        shown = sorted(pieces, key=lambda piece: -piece.strength)[:_MOST_NAMED_FEATURES]
+        labelled = (piece._replace(text=f"{piece.text}: {piece.score:.3g}") for piece in shown)
+        return [[part for piece in labelled for part in (piece, Piece("  "))]]
+    segments = explanation.segments or (0,) * len(pieces)
+    located = list(zip(segments, explanation.offsets or (), pieces, strict=True))
+    return [
+        list(
+            _with_gaps(text, [(span, piece) for owner, span, piece in located if owner == segment])
+        )
+        for segment, text in enumerate(text_parts(explanation.text))
+    ]
+
+
+def _with_gaps(text: str, located: list[tuple[tuple[int, int], Piece]]) -> Iterator[Piece]:
+    position = 0
+    for (start, end), piece in located:
+        yield Piece(text[position:start])
+        yield piece
+        position = end
+    yield Piece(text[position:])

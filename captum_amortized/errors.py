@@ -1,0 +1,70 @@
+"""The package's own errors and warnings, and the checks behind its messages about arguments."""
+
+import difflib
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+_ATTRIBUTE_KEYWORDS = (
+    "baselines",
+    "target",
+    "additional_forward_args",
+    "feature_mask",
+    "show_progress",
+    "perturbations_per_eval",
+)
+_EFFORT = "The work is done by fit(), so raise its max_queries for better scores."
+_ADVICE = {
+    **dict.fromkeys(("n_steps", "n_samples", "method", "internal_batch_size"), _EFFORT),
+    **dict.fromkeys(
+        ("sliding_window_shapes", "strides"), "Group features with fit(feature_mask=...)."
+    ),
+    **dict.fromkeys(
+        ("stdevs", "nt_samples", "nt_type"), "Wrap the explainer in captum.attr.NoiseTunnel."
+    ),
+    "return_convergence_delta": "Nothing converges here; see explainer.report for its quality.",
+    "return_input_shape": "Scores have the input's shape; explain() gives one per feature.",
+    "abs": "Call .abs() on the result.",
+}
+
+
+class NotFittedError(RuntimeError):
+    """An explainer was used before ``fit`` or ``from_pretrained``."""
+
+
+class FaithfulnessWarning(UserWarning):
+    """A fitted explainer did badly on held-out inputs, so its scores may mislead."""
+
+
+def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
+    """Raise unless ``value`` is one of ``allowed``."""
+    if not any(type(value) is type(option) and value == option for option in allowed):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}; got {value!r}.")
+
+
+def check_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return ``value`` as an int, or raise unless it is a whole number of at least ``minimum``."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name} must be an integer of at least {minimum}; got {value!r}.")
+    return int(value)
+
+
+def check_number(
+    name: str, value: object, *, positive: bool = False, maximum: float = math.inf
+) -> float:
+    """Return ``value`` as a float, or raise unless it is finite and from 0 to ``maximum``."""
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if math.isfinite(number) and 0 <= number <= maximum and (number > 0 or not positive):
+            return number
+    lower = "above 0" if positive else "of at least 0"
+    upper = f" and at most {maximum:g}" if math.isfinite(maximum) else ""
+    raise ValueError(f"{name} must be a number {lower}{upper}; got {value!r}.")
+
+
+def refuse_keywords(keywords: Collection[str]) -> None:
+    """Raise for a keyword of ``attribute`` that is misspelt, or that other Captum methods take."""
+    for name in keywords:
+        close = difflib.get_close_matches(name, _ATTRIBUTE_KEYWORDS, n=1)
+        advice = _ADVICE.get(name) or (f"Did you mean {close[0]!r}?" if close else "Leave it out.")
+        raise TypeError(f"An amortized explainer's attribute() takes no {name!r}. {advice}")

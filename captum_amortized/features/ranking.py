@@ -1,0 +1,34 @@
+"""The one rule for which features are the top ``k``."""
+
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+
+def check_k(k: object, *, allow_zero: bool = False) -> int | float:
+    """Return ``k`` as a plain int (a count) or float (a share), or raise."""
+    if isinstance(k, Real) and not isinstance(k, bool):
+        value = int(k) if isinstance(k, Integral) else float(k)
+        if (value > 0 or (allow_zero and value == 0)) and (isinstance(value, int) or value <= 1):
+            return value
+    lowest = "0 or more" if allow_zero else "above 0"
+    raise ValueError(
+        f"k must be {lowest}: an int is a count of features, and a float of at most 1.0 is a "
+        f"share of each example's features; got {k!r}."
+    )
+
+
+def count_for(k: int | float, valid: Tensor) -> Tensor:
+    """How many features ``k`` means for each example. A share is rounded up."""
+    available = valid.sum(dim=-1)
+    if isinstance(k, int):
+        return available.clamp(max=k)
+    # In billionths, because 0.2 * 15 is a little over 3 in floating point.
+    return -(-round(k * 10**9) * available // 10**9)
+
+
+def top_features(scores: Tensor, valid: Tensor, counts: Tensor) -> Tensor:
+    """Mark each example's ``counts`` highest-scoring features. Ties go to the earlier feature."""
+    order = scores.masked_fill(~valid, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+    return (order.argsort(dim=-1) < counts[..., None]) & valid

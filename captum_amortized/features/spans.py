@@ -1,0 +1,104 @@
+"""Where a text's features lie, and which of its tokens make up each one."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from operator import index
+
+import regex
+
+Span = tuple[int, int]
+Splitter = Callable[[str], Iterable[Span]]
+
+# Each character of a script without spaces is a span, so its features end up being tokens.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+_LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
+# Spaces around punctuation never decide a boundary: WordPiece forgets them, and words must come
+# out the same when they are rebuilt from token ids.
+_WORD = regex.compile(
+    rf"{_LETTER}+(?:\s*['\u2019]\s*(?i:s|t|d|m|re|ve|ll)(?!{_LETTER}))*"
+    r"|([-.!?*])(?:\s*\1)+"
+    r"|(?=\S)\X",
+    regex.V1,
+)
+_SENTENCE_END = regex.compile(
+    r"(?<!\b(?:(?i:mrs?|ms|dr|prof|st|jr|sr|vs|e\.g|i\.e)|\p{Lu}))[.!?\u2026]+[\"'\p{Pe}\p{Pf}]*(?=\s)"
+    r"|[\u3002\uff01\uff1f]+[\p{Pe}\p{Pf}]*"
+    r"|\n"
+)
+
+
+def word_spans(text: str) -> list[Span]:
+    """Words with their English contractions, and punctuation marks."""
+    return [match.span() for match in _WORD.finditer(text)]
+
+
+def sentence_spans(text: str) -> list[Span]:
+    """Sentences, which end at a line break or at closing punctuation outside an abbreviation."""
+    cuts = [0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]
+    return _trim_all(text, pairwise(cuts))
+
+
+def find_spans(text: str, tokens: Sequence[Span], granularity: str | Splitter) -> list[Span]:
+    """The ordered, disjoint spans that ``granularity`` finds in ``text``."""
+    if granularity == "word":
+        return word_spans(text)
+    if granularity == "sentence":
+        return sentence_spans(text)
+    if isinstance(granularity, str):
+        cuts = sorted({edge for token in tokens for edge in token})
+        return _trim_all(text, pairwise(cuts))
+    return _checked_spans(text, granularity)
+
+
+def group_tokens(
+    text: str, tokens: Sequence[Span], spans: Sequence[Span]
+) -> tuple[list[int], list[Span]]:
+    """Each token's feature index (-1 for none), and each feature's characters.
+
+    Spans that share a token become one feature, and a span without tokens becomes none.
+    A token of white space alone goes with its neighbour, by preference the next one.
+    """
+    starts, ends = [span[0] for span in spans], [span[1] for span in spans]
+    groups: list[int] = []
+    features: list[Span] = []
+    reached = -1
+    for position, token in enumerate(tokens):
+        start, end = _trim(text, token)
+        if start >= end:
+            continue
+        first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+        if first <= last:
+            end = min(end, ends[last])
+            if first > reached:
+                features.append((max(start, starts[first]), end))
+            else:
+                features[-1] = (features[-1][0], max(features[-1][1], end))
+            reached = max(reached, last)
+        groups += [len(features) - 1 if first <= last else -1] * (position + 1 - len(groups))
+    return groups + (groups[-1:] or [-1]) * (len(tokens) - len(groups)), features
+
+
+def _trim(text: str, span: Span) -> Span:
+    piece = text[span[0] : span[1]]
+    return span[1] - len(piece.lstrip()), span[0] + len(piece.rstrip())
+
+
+def _trim_all(text: str, spans: Iterable[Span]) -> list[Span]:
+    return [(start, end) for start, end in (_trim(text, span) for span in spans) if start < end]
+
+
+def _checked_spans(text: str, splitter: Splitter) -> list[Span]:
+    found = list(splitter(text))
+    problem = (
+        "The granularity function must return (start, end) character spans that lie inside the "
+        f"text and do not overlap; for {text[:40]!r} it returned {found[:6]}."
+    )
+    try:
+        spans = sorted((index(start), index(end)) for start, end in found)
+    except (TypeError, ValueError):
+        raise ValueError(problem) from None
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    if edges != sorted(edges):
+        raise ValueError(problem)
+    return [(start, end) for start, end in spans if start < end]

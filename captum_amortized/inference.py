@@ -1,0 +1,62 @@
+"""Scoring examples with a method's networks, for the cost of at most one prediction each."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Examples' ``(N, d)`` scores, and their ``(N, C)`` logits if the model was run."""
+
+    scores: Tensor
+    logits: Tensor | None
+
+
+#: From the model's logits to the class to explain, or those classes themselves.
+Targets = Tensor | Callable[[Tensor], Tensor]
+
+
+def target_scores(scores: Tensor, batch: Batch, targets: Targets) -> Tensor:
+    """``(B, d)`` scores from what a method's ``score`` returns."""
+    if scores.shape[:2] != batch.valid.shape or scores.dim() > 3:
+        raise ValueError(
+            f"score() must return a tensor shaped {tuple(batch.valid.shape)}, with a further "
+            f"dimension for classes if it is class-specific; got {tuple(scores.shape)}."
+        )
+    if scores.dim() == 3:
+        chosen = targets(batch.outputs) if callable(targets) else targets.to(scores.device)
+        scores = scores[torch.arange(len(scores)), :, chosen]
+    return scores.masked_fill(~batch.valid, 0)
+
+
+@torch.no_grad()
+def score_features(
+    score: Callable[[Batch], Tensor],
+    features: Features,
+    targets: Targets,
+    oracle: Oracle,
+    layers: Sequence[int],
+    *,
+    predict: bool = False,
+) -> Scored:
+    """Score in batches of like length. With ``predict``, run the model even if that is not needed."""
+    device = oracle.model.device_for(features)
+    scores = torch.zeros(features.valid.shape, device=features.device)
+    batches = cut_batches(oracle.model.costs(features), batch_budget(device))
+    logits = []
+    for rows in batches:
+        batch = Batch(features.take(rows).to(device), oracle, layers)
+        found = target_scores(score(batch), batch, targets if callable(targets) else targets[rows])
+        scores[rows, : found.shape[1]] = found.to(scores)
+        if predict or batch.was_predicted:
+            logits.append(batch.outputs.to(features.device))
+    if len(logits) < len(batches):
+        return Scored(scores, None)
+    return Scored(scores, torch.cat(logits)[torch.cat(batches).argsort()])

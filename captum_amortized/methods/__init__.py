@@ -1,0 +1,1 @@
+"""One file per method: its networks, its losses and its update phases."""

@@ -1,0 +1,127 @@
+"""AIM: Vo et al., "An Additive Instance-wise Approach to Multi-class Model Interpretation"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.errors import check_choice, check_number
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import relaxed_bernoulli, uniform_masks
+from captum_amortized.training import Batch, MaskQueries, Phase, Recipe
+
+_ROUNDS = 2
+
+
+class AIM(AmortizedAttribution):
+    """A local linear classifier for each input, with a weight for every feature and class.
+
+    The explainer gives the weights W, so that softmax(W'z) imitates the model on the input
+    masked by z. A selector learns which masks are worth asking about, and an approximator keeps
+    it on features that carry the prediction. No ``k`` is needed, and one pass explains all
+    classes. Scores are a class's weights less the mean of the other classes'.
+
+    The paper's original is ``random_share=0, hard_labels=True, intercept=False``.
+
+    Args:
+        forward_func: As for :class:`AmortizedAttribution`.
+        tokenizer: Likewise.
+        backbone: Likewise. Except with ``"hidden"``, a given target needs no model call.
+        output: Likewise.
+        alpha: The weight of the approximator's loss.
+        beta: The weight of the group norm of W.
+        temperature: Of the selector's relaxed masks.
+        random_share: The share of the masks that is random rather than the selector's.
+        hard_labels: Whether to imitate the model's decisions rather than its probabilities.
+        intercept: Whether the linear classifier starts from the model's output on the empty
+            input, so that the weights need not carry the model's bias.
+    """
+
+    score_kind = "additive"
+    is_class_specific = True
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        alpha: float = 0.1,
+        beta: float = 1e-3,
+        temperature: float = 0.2,
+        random_share: float = 0.75,
+        hard_labels: bool = False,
+        intercept: bool = True,
+    ) -> None:
+        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        check_choice("hard_labels", hard_labels, (True, False))
+        check_choice("intercept", intercept, (True, False))
+        self.alpha = check_number("alpha", alpha)
+        self.beta = check_number("beta", beta)
+        self.temperature = check_number("temperature", temperature, positive=True)
+        self.random_share = check_number("random_share", random_share, maximum=1)
+        self.hard_labels, self.intercept = hard_labels, intercept
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        return {
+            "explainer": factory.scorer(self.outputs.n_classes),
+            "selector": factory.scorer(light=True),
+            "approximator": factory.predictor(),
+        }
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            phases=[Phase(self._loss, trains=("explainer", "selector", "approximator"))],
+            queries=MaskQueries(self._draw_masks, rounds=_ROUNDS),
+            validation_loss=lambda batch: self._imitation(
+                batch, self._weights(batch), batch.masks.float()
+            ),
+        )
+
+    def score(self, batch: Batch) -> Tensor:
+        weights = self._weights(batch) * self.outputs.scale
+        if not self.outputs.is_exclusive:
+            return weights
+        # Softmax is blind to a constant added to a feature's weights, so only contrasts count.
+        others = (weights.sum(dim=2, keepdim=True) - weights) / (self.outputs.n_classes - 1)
+        return weights - others
+
+    def _weights(self, batch: Batch) -> Tensor:
+        weights: Tensor = self.networks["explainer"](batch)
+        return weights
+
+    def _selector_logits(self, batch: Batch) -> Tensor:
+        logits: Tensor = self.networks["selector"](batch)
+        return logits[..., 0]
+
+    def _draw_masks(self, batch: Batch, n: int) -> Tensor:
+        """Hard masks, which are all that a black box can be asked about."""
+        keep = self._selector_logits(batch).sigmoid()
+        selected = torch.rand_like(keep[:, None].expand(-1, n, -1)) < keep[:, None]
+        # Random masks come in complementary pairs, so a pair is replaced as a whole.
+        is_random = torch.rand(len(batch), (n + 1) // 2, 1, device=keep.device) < self.random_share
+        is_random = is_random.repeat_interleave(2, dim=1)[:, :n]
+        return torch.where(is_random, uniform_masks(batch.valid, n), selected)
+
+    def _imitation(self, batch: Batch, weights: Tensor, masks: Tensor) -> Tensor:
+        """L1 (Eq. 1): the local linear classifier against the model, on masked inputs."""
+        logits = masks @ weights * self.outputs.scale
+        if self.intercept:
+            logits = logits + batch.empty_outputs[:, None]
+        return self.outputs.loss(logits, batch.masked_outputs, hard=self.hard_labels).mean()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """Eq. 5: L1 + alpha L2 + beta ||W||_2,1."""
+        weights, logits = self._weights(batch), self._selector_logits(batch)
+        # The replayed masks are hard, so L1 reaches the selector straight through them.
+        keep = logits.sigmoid()[:, None]
+        imitation = self._imitation(batch, weights, batch.masks + (keep - keep.detach()))
+        # L2 (Eq. 4): a fresh relaxed selection must tell the approximator the model's prediction.
+        guess = self.networks["approximator"](
+            batch, relaxed_bernoulli(logits, batch.valid, self.temperature)
+        )
+        information = self.outputs.loss(guess, batch.outputs, hard=self.hard_labels).mean()
+        group_norm: Tensor = weights.norm(dim=2).sum(dim=1).mean()
+        return imitation + self.alpha * information + self.beta * group_norm

@@ -1,0 +1,1 @@
+"""The explained model, behind one small interface."""

@@ -1,0 +1,185 @@
+"""Calling a Hugging Face sequence classifier so that no row depends on its batch."""
+
+import copy
+import inspect
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.features.encoding import DELETED
+from captum_amortized.models.modules import evaluating, is_hugging_face
+
+
+class HuggingFaceRunner:
+    """Runs a model, which may be wrapped by PEFT, on ids in which some tokens are deleted."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any) -> None:
+        inner = next(filter(is_hugging_face, model.modules()), None)
+        if inner is None:
+            raise TypeError(
+                "model must be a Hugging Face sequence classifier or pipeline; "
+                f"got {type(model).__name__}."
+            )
+        self.model = model
+        self.inner: Any = inner
+        self.config = self.inner.config.get_text_config()
+        self._parameters = inspect.signature(self.inner.forward).parameters
+        pad_id = getattr(self.config, "pad_token_id", None)
+        # A decoder finds each row's last token through config.pad_token_id, so it needs one.
+        self._lacks_pad = pad_id is None
+        edge_ids = [getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos")]
+        pad_ids = [pad_id, getattr(tokenizer, "pad_token_id", None), *reversed(edge_ids), 0]
+        self.pad_id: int = next(i for i in pad_ids if i is not None)
+        self._lone_id: int = next(i for i in [*edge_ids, self.pad_id] if i is not None)
+
+    @property
+    def embedding(self) -> nn.Module:
+        """The module that embeds the input ids. BART's shared one is never called itself."""
+        reader = self.inner.get_encoder() if self.config.is_encoder_decoder else self.inner
+        module: nn.Module = reader.get_input_embeddings()
+        return module
+
+    def position_limit(self) -> int | None:
+        """The most tokens that the model has positions for."""
+        limit: int | None = getattr(self.config, "max_position_embeddings", None)
+        if limit is None or limit <= 0:
+            return None
+        table = getattr(
+            getattr(self.inner.base_model, "embeddings", None), "position_embeddings", None
+        )
+        reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from the pad id plus one.
+        prompt = getattr(getattr(self.model, "active_peft_config", None), "num_virtual_tokens", 0)
+        return int(limit - (0 if reserved is None else reserved + 1) - (prompt or 0))
+
+    def __call__(
+        self,
+        ids: Tensor,
+        attention: Tensor,
+        types: Tensor | None,
+        embeddings: Tensor | None,
+        *,
+        layers: Sequence[int] = (),
+        trim: bool = False,
+    ) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and the hidden states of ``layers`` at the tokens' original positions.
+
+        Without ``trim`` the model sees tensors of the caller's shape, as Captum's layer methods
+        expect.
+        """
+        present = attention.bool() & (ids != DELETED)
+        lengths = present.sum(dim=1, keepdim=True)
+        width = max(int(lengths.max()), 1) if trim else ids.shape[1]
+        order = (~present).byte().argsort(dim=1, stable=True)[:, :width]
+        rows = torch.arange(len(ids), device=ids.device)[:, None]
+        attended = torch.arange(width, device=ids.device) < lengths.clamp(min=1)
+        # A tokenizer that adds no special tokens can leave a row with none, which no model reads.
+        packed = ids[rows, order].masked_fill(lengths == 0, self._lone_id)
+        model, pad_id = self._padded_model(packed[attended])
+        inputs = {
+            "input_ids": packed.masked_fill(~attended, pad_id),
+            "attention_mask": attended.long(),
+        }
+        if types is not None:
+            inputs["token_type_ids"] = types[rows, order] * attended
+        embeddings = None if embeddings is None else embeddings[rows, order]
+
+        logits, states = self._call_in_groups(model, inputs, embeddings, layers)
+        source = (present.cumsum(dim=1) - 1).clamp(min=0)
+        return logits, [layer[rows, source] for layer in states]
+
+    def _padded_model(self, tokens: Tensor) -> tuple[nn.Module, int]:
+        if not self._lacks_pad:
+            return self.model, self.pad_id
+        used = set(tokens.unique().tolist())
+        pad_id = next(i for i in (self.pad_id, *range(len(used) + 1)) if i not in used)
+        return _with_pad_id(self.model, pad_id), pad_id
+
+    def _call_in_groups(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        embeddings: Tensor | None,
+        layers: Sequence[int],
+    ) -> tuple[Tensor, list[Tensor]]:
+        """BART refuses a batch whose rows hold different numbers of end tokens."""
+        if self.config.is_encoder_decoder:
+            ends = (inputs["input_ids"] == self.config.eos_token_id).sum(dim=1)
+            if (ends != ends[0]).any():
+                groups = [(ends == count).nonzero()[:, 0] for count in ends.unique()]
+                logits, states = zip(
+                    *(
+                        self._call(
+                            model,
+                            {name: x[rows] for name, x in inputs.items()},
+                            None if embeddings is None else embeddings[rows],
+                            layers,
+                        )
+                        for rows in groups
+                    ),
+                    strict=True,
+                )
+                back = torch.cat(groups).argsort()
+                return torch.cat(logits)[back], [
+                    torch.cat(x)[back] for x in zip(*states, strict=True)
+                ]
+        return self._call(model, inputs, embeddings, layers)
+
+    def _call(
+        self,
+        model: nn.Module,
+        inputs: dict[str, Tensor],
+        embeddings: Tensor | None,
+        layers: Sequence[int],
+    ) -> tuple[Tensor, list[Tensor]]:
+        options = {"return_dict": True, "output_hidden_states": bool(layers)}
+        if "use_cache" in self._parameters:
+            options["use_cache"] = False
+        with evaluating([model]), _replacing_output(self.embedding, embeddings):
+            result = model(**inputs, **options)
+        logits = result.get("logits")
+        if logits is None or logits.dim() != 2:
+            raise TypeError(
+                f"{type(self.inner).__name__} does not give one row of logits per text. Load the "
+                "model with AutoModelForSequenceClassification."
+            )
+        states = result.get("encoder_hidden_states") or result.get("hidden_states")
+        width = inputs["input_ids"].shape[1]  # Prompt tuning puts virtual tokens in front.
+        return logits, [states[layer][:, -width:] for layer in layers]
+
+
+def _with_pad_id(module: nn.Module, pad_id: int) -> nn.Module:
+    """A twin that shares every weight with ``module`` and has a config of its own."""
+    twin: Any = object.__new__(type(module))
+    twin.__dict__.update(module.__dict__)
+    if is_hugging_face(module):
+        twin.__dict__["config"] = copy.copy(module.config)
+        twin.config.pad_token_id = pad_id
+    else:
+        twin.__dict__["_modules"] = {
+            name: _with_pad_id(child, pad_id) for name, child in module.named_children()
+        }
+    copied: nn.Module = twin
+    return copied
+
+
+@contextmanager
+def _replacing_output(module: nn.Module, value: Tensor | None) -> Iterator[None]:
+    """Make the first call of ``module`` in this thread return ``value``.
+
+    Passing ``inputs_embeds`` would be simpler, but decoders then pool the wrong position,
+    RoBERTa numbers its positions differently and BART refuses.
+    """
+    if value is None:
+        yield
+        return
+    pending = {threading.get_ident(): value}
+
+    def hook(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+        return pending.pop(threading.get_ident(), output).to(output.dtype)
+
+    with module.register_forward_hook(hook):
+        yield

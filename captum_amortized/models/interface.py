@@ -1,0 +1,139 @@
+"""What the rest of the package needs from an explained model, and the model for plain tensors."""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_baselines
+from captum_amortized.features.core import Features, Tensors
+from captum_amortized.features.tensors import group_elements, is_id_sequence, tensor_features
+from captum_amortized.models.modules import evaluating, is_hugging_face, modules_behind
+
+# Budgets are counted in tokens. A plain model's cost is unknown, so its input's size stands in:
+# this many numbers make a vision transformer's token, and a small network reads ids cheaply.
+_NUMBERS_PER_TOKEN = 768
+_IDS_PER_TOKEN = 16
+
+
+class ExplainedModel:
+    """Any callable on tensors. Subclasses know more about their models.
+
+    Attributes:
+        forward_func: The callable.
+        output_kind: What its outputs mean, if the model itself says so.
+        output_names: Their names, if it has any.
+        n_layers: How many layers of hidden states it offers, after its input embeddings.
+    """
+
+    output_kind: str | None = None
+    output_names: tuple[str, ...] | None = None
+    n_layers = 0
+
+    def __init__(self, forward_func: Callable[..., Any]) -> None:
+        self.forward_func = forward_func
+        self._modules = modules_behind(forward_func)
+        self.has_transformer = any(is_hugging_face(m) for r in self._modules for m in r.modules())
+
+    @property
+    def name(self) -> str:
+        """A name for the model card."""
+        return getattr(self.forward_func, "__name__", type(self.forward_func).__name__)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The floating-point type of the model's weights."""
+        weight = self._first_weight()
+        return torch.get_default_dtype() if weight is None else weight.dtype
+
+    def device_for(self, features: Features) -> torch.device:
+        """Where the model's weights are, or else where its inputs are."""
+        weight = self._first_weight()
+        return features.device if weight is None else weight.device
+
+    def n_inputs(self, n_args: int) -> int | None:
+        """How many input tensors go before ``n_args`` arguments, if the signature says."""
+        func = self.forward_func
+        try:
+            signature = inspect.signature(func.forward if isinstance(func, nn.Module) else func)
+        except (TypeError, ValueError):
+            return None
+        kinds = [p.kind for p in signature.parameters.values() if p.default is p.empty]
+        if inspect.Parameter.VAR_POSITIONAL in kinds:
+            return None
+        return max(
+            sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) - n_args, 1
+        )
+
+    def features(
+        self, inputs: Tensors, baselines: Baselines, args: object, mask: TensorOrTuple | None
+    ) -> Features:
+        """The features that Captum-style arguments describe."""
+        size = len(inputs[0])
+        return tensor_features(
+            inputs,
+            format_baselines(baselines, inputs, size),
+            group_elements(mask, inputs, size),
+            args,
+        )
+
+    def costs(self, features: Features) -> Tensor:
+        """Each example's cost to the model, in tokens."""
+        numbers = sum(x[0].numel() for x in features.inputs)
+        per_token = _NUMBERS_PER_TOKEN
+        if is_id_sequence(features.inputs):
+            per_token = 1 if self.has_transformer else _IDS_PER_TOKEN
+        return torch.full((len(features),), max(numbers // per_token, 1))
+
+    def feature_costs(self, features: Features) -> Tensor | None:
+        """``(B, d)``: the tokens saved by removing each feature, or ``None`` if none are."""
+        return None
+
+    def empty_keys(self, features: Features) -> Sequence[Hashable] | None:
+        """For each example, a key shared by all that look alike with every feature removed.
+
+        ``None`` means that nothing is known to be shared. The caller's baselines must be the same
+        from call to call wherever they have a single row.
+        """
+        shared = not features.args and all(len(x) == 1 for x in features.baselines)
+        if not shared:
+            return None
+        key = tuple(x.float().cpu().numpy().tobytes() for x in features.baselines)
+        return [key] * len(features)
+
+    def run(self, features: Features, inputs: Tensors) -> Tensor:
+        """The model's own outputs for ``inputs``, which stand in for ``features.inputs``."""
+        with evaluating(self._modules):
+            result = self.forward_func(*inputs, *features.args)
+        if not isinstance(result, Tensor):
+            raise TypeError(
+                f"The model must return one tensor; got {type(result).__name__}. Wrap it in a "
+                "function that picks the logits, or, for Hugging Face text models, pass tokenizer=."
+            )
+        if len(features) == 1 and result.shape[:1] != (1,):
+            result = result[None]  # The model ends in squeeze().
+        if result.shape[:1] != (len(features),):
+            raise ValueError(
+                f"The model must return one row per example; for {len(features)} examples it "
+                f"returned shape {tuple(result.shape)}."
+            )
+        return result
+
+    def run_plainly(self, features: Features) -> Tensor:
+        """The outputs as the user would get them, by a route that shares little with ``run``."""
+        flipped = features.take(torch.arange(len(features)).flip(0))
+        return self.run(flipped, flipped.inputs).flip(0)
+
+    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The outputs, and ``(B, d, H)`` hidden states of the given layers, in one call."""
+        raise NotImplementedError("This model offers no hidden states.")
+
+    def embed(self, features: Features) -> Tensor:
+        """``(B, d, E)`` input embeddings, each of which depends on its own feature alone."""
+        raise NotImplementedError("This model offers no input embeddings.")
+
+    def _first_weight(self) -> Tensor | None:
+        weights = (p for module in self._modules for p in module.parameters())
+        return next((p for p in weights if p.is_floating_point()), None)

@@ -1,0 +1,123 @@
+"""Querying the explained model: in batches of like cost, counted, and never twice for nothing."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.outputs import OutputSpace
+
+_TOKENS_PER_BATCH = {"cpu": 1024}
+_TOKENS_PER_ACCELERATOR_BATCH = 16384
+_REMEMBERED_EMPTY_INPUTS = 4096
+
+
+def cut_batches(costs: Tensor, budget: int, max_rows: int | None = None) -> list[Tensor]:
+    """Indices in order of cost, cut so that a batch padded to its dearest row fits ``budget``."""
+    ordered, order = costs.sort(descending=True, stable=True)
+    batches, start = [], 0
+    while start < len(order):
+        size = min(max(budget // int(ordered[start]), 1), max_rows or len(order))
+        batches.append(order[start : start + size])
+        start += size
+    return batches
+
+
+class Oracle:
+    """The explained model as a function from features to logits.
+
+    Attributes:
+        model: The model.
+        outputs: What its outputs mean.
+        queries: How many examples it has been run on.
+        on_queries: Called with the number of examples after each run.
+    """
+
+    def __init__(self, model: ExplainedModel, outputs: OutputSpace) -> None:
+        self.model, self.outputs = model, outputs
+        self.queries = 0
+        self.on_queries: Callable[[int], object] = lambda _count: None
+        self._empty_logits: dict[Hashable, Tensor] = {}
+
+    def predict(
+        self, features: Features, keep: Tensor | None = None, rows: Tensor | None = None
+    ) -> Tensor:
+        """Logits for the examples ``rows`` (all by default), with only ``keep`` left in each."""
+        return self.outputs.to_logits(
+            run_model(self.model, features, keep, rows, on_queries=self._count)
+        )
+
+    @torch.no_grad()
+    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Logits and hidden states for one batch that is on the model's device."""
+        raw, states = self.model.read(features, layers)
+        self._count(len(features))
+        return self.outputs.to_logits(_refuse_nan(raw, masked=False)), states
+
+    @torch.no_grad()
+    def predict_plainly(self, features: Features) -> Tensor:
+        """Logits for one batch that is on the model's device, as the user would get them."""
+        self._count(len(features))
+        return self.outputs.to_logits(self.model.run_plainly(features))
+
+    def predict_empty(self, features: Features) -> Tensor:
+        """Logits with every feature removed. Most inputs then look alike, so these are kept."""
+        nothing = torch.zeros_like(features.valid)
+        keys = self.model.empty_keys(features)
+        if keys is None:
+            return self.predict(features, nothing)
+        if len(self._empty_logits) > _REMEMBERED_EMPTY_INPUTS:
+            self._empty_logits = {}
+        known = self._empty_logits
+        for row, key in enumerate(keys):
+            if key not in known:
+                known[key] = self.predict(features, nothing[:1], torch.tensor([row]))[0].cpu()
+        return torch.stack([known[key] for key in keys]).to(features.device)
+
+    def _count(self, n_examples: int) -> None:
+        self.queries += n_examples
+        self.on_queries(n_examples)
+
+
+def batch_budget(device: torch.device) -> int:
+    """How many tokens to put in one call of the model."""
+    return _TOKENS_PER_BATCH.get(device.type, _TOKENS_PER_ACCELERATOR_BATCH)
+
+
+@torch.no_grad()
+def run_model(
+    model: ExplainedModel,
+    features: Features,
+    keep: Tensor | None = None,
+    rows: Tensor | None = None,
+    *,
+    max_rows: int | None = None,
+    on_queries: Callable[[int], object] | None = None,
+) -> Tensor:
+    """The model's own outputs for the examples ``rows``, with only ``keep`` left in each."""
+    rows = torch.arange(len(features)) if rows is None else rows.cpu()
+    costs = model.costs(features)[rows]
+    if keep is not None and (savings := model.feature_costs(features)) is not None:
+        costs = (costs - (savings[rows] * ~keep.cpu()).sum(dim=1)).clamp(min=1)
+    device = model.device_for(features)
+    batches = cut_batches(costs, batch_budget(device), max_rows)
+    results = []
+    for batch in batches:
+        part = features.take(rows[batch]).to(device)
+        inputs = part.inputs
+        if keep is not None:
+            inputs = part.remove(keep[batch, : part.valid.shape[1]].to(device))
+        results.append(_refuse_nan(model.run(part, inputs), masked=keep is not None))
+        if on_queries is not None:
+            on_queries(len(batch))
+    shaped = [x.reshape(len(x), *results[0].shape[1:]) for x in results]
+    return torch.cat(shaped)[torch.cat(batches).argsort()].to(features.device)
+
+
+def _refuse_nan(outputs: Tensor, *, masked: bool) -> Tensor:
+    if outputs.isnan().any():
+        where = "with features removed; choose baselines that it can read" if masked else "as it is"
+        raise ValueError(f"The model returned NaN for an input {where}.")
+    return outputs

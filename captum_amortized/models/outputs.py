@@ -1,0 +1,182 @@
+"""What a model's outputs mean."""
+
+from dataclasses import dataclass, replace
+from math import prod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+OUTPUT_KINDS = ("logits", "probabilities", "log_probabilities", "multilabel", "regression")
+
+# A probability of exactly 0 or 1 has no finite log-odds, so it is taken to be this far from it.
+_FLOOR = 1e-7
+_SLACK = 0.02
+
+
+@dataclass(frozen=True)
+class OutputSpace:
+    """The meaning of a model's outputs, and the arithmetic that follows from it.
+
+    Everything above this class works on ``(B, n_classes)`` *logits*, whatever the model returns.
+    A classifier with a single output has two classes, the second being the output itself.
+    For regression the "logits" are the outputs as they are.
+
+    Attributes:
+        kind: The ``output`` keyword, as given or inferred.
+        shape: The shape of one example's output.
+        names: The name of each of the model's outputs, if it has any.
+        squashed: Whether multi-label outputs are probabilities rather than logits.
+        center: A typical regression output; 0 for classifiers.
+        scale: The spread of regression outputs; 1 for classifiers.
+    """
+
+    kind: str
+    shape: tuple[int, ...]
+    names: tuple[str, ...] | None = None
+    squashed: bool = False
+    center: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def infer(
+        cls, raw: Tensor, kind: str | None, names: tuple[str, ...] | None = None
+    ) -> "OutputSpace":
+        """Describe a sample of outputs, working out their ``kind`` if it is not given."""
+        flat = raw.reshape(len(raw), -1).float()
+        bounded = bool(((flat >= 0) & (flat <= 1)).all())
+        space = cls(kind or _guess_kind(raw, bounded), tuple(raw.shape[1:]), names)
+        if space.kind == "multilabel":
+            return replace(space, squashed=bounded and names is None)
+        if space.kind == "regression":
+            spread = float(flat.std(dim=0, correction=0).mean())
+            return replace(space, center=float(flat.mean()), scale=spread or 1.0)
+        return space
+
+    @property
+    def is_regression(self) -> bool:
+        """Whether the outputs are plain values, with no probabilities."""
+        return self.kind == "regression"
+
+    @property
+    def is_exclusive(self) -> bool:
+        """Whether the classes compete, so that their probabilities sum to one."""
+        return self.kind not in ("multilabel", "regression")
+
+    @property
+    def is_single(self) -> bool:
+        """Whether one output stands for two classes."""
+        return self.is_exclusive and prod(self.shape) == 1
+
+    @property
+    def n_classes(self) -> int:
+        """The number of classes, labels or regression outputs."""
+        return 2 if self.is_single else prod(self.shape)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """A name for each class."""
+        if self.is_single:
+            return (
+                (f"not {self.names[0]}", self.names[0]) if self.names else ("negative", "positive")
+            )
+        return self.names or tuple(map(str, range(self.n_classes)))
+
+    def describe(self) -> str:
+        """The assumption made about the outputs, in words."""
+        if self.is_regression:
+            return f"regression with {self.n_classes} output{'s' * (self.n_classes > 1)}"
+        if not self.is_exclusive:
+            unit = "probabilities" if self.squashed else "logits"
+            return f"{unit} of {self.n_classes} independent labels"
+        unit = self.kind.replace("_", "-")
+        return f"{unit} of {'one binary output' if self.is_single else f'{self.n_classes} classes'}"
+
+    def to_logits(self, raw: Tensor) -> Tensor:
+        """Check the model's own outputs and convert them."""
+        flat = raw.reshape(len(raw), -1).float()
+        if flat.shape[1] != prod(self.shape):
+            raise ValueError(
+                f"The model returned outputs of shape {tuple(raw.shape[1:])} per example, after "
+                f"returning {self.shape}."
+            )
+        if self.kind == "log_probabilities":
+            flat = flat.exp()
+        if self.kind in ("probabilities", "log_probabilities") or self.squashed:
+            flat = self._from_probabilities(flat)
+        if not flat.isfinite().all():
+            raise ValueError("The model returned infinite outputs.")
+        return torch.cat([-flat, flat], dim=1) / 2 if self.is_single else flat
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """Each class's probability; for regression, the outputs themselves."""
+        if self.is_regression:
+            return logits
+        return logits.softmax(dim=-1) if self.is_exclusive else logits.sigmoid()
+
+    def log_odds(self, logits: Tensor) -> Tensor:
+        """Each class's log-odds against the rest; for regression, the outputs themselves."""
+        if not self.is_exclusive:
+            return logits
+        log_p = logits.log_softmax(dim=-1)
+        is_top = F.one_hot(logits.argmax(dim=-1), logits.shape[-1]).bool()
+        # 1 - p loses all precision for a confident top class, so its rest is summed directly.
+        others = log_p.masked_fill(is_top, -torch.inf)
+        rest = torch.where(is_top, others.logsumexp(dim=-1, keepdim=True), (-others.exp()).log1p())
+        return log_p - rest
+
+    def loss(self, logits: Tensor, reference: Tensor, *, hard: bool = False) -> Tensor:
+        """How badly ``logits`` imitate the model's ``reference`` logits, for each example.
+
+        This is cross-entropy, per label for a multi-label model, or squared error for
+        regression. With ``hard``, the model's decisions stand in for its probabilities.
+        """
+        if self.is_regression:
+            return ((logits - reference) / self.scale).square().mean(dim=-1)
+        if not self.is_exclusive:
+            wanted = (reference > 0).float() if hard else reference.sigmoid()
+            return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=-1)
+        if hard:
+            return -logits.log_softmax(dim=-1).gather(-1, reference.argmax(-1, keepdim=True))[
+                ..., 0
+            ]
+        return -(reference.softmax(dim=-1) * logits.log_softmax(dim=-1)).sum(dim=-1)
+
+    def predicted(self, logits: Tensor) -> Tensor:
+        """What ``target=None`` explains: the likeliest class or label, or the only output."""
+        if self.is_regression and self.n_classes > 1:
+            raise ValueError(
+                f"A regression model with {self.n_classes} outputs predicts no class, so target "
+                "must say which output to explain."
+            )
+        return logits.argmax(dim=-1)
+
+    def _from_probabilities(self, flat: Tensor) -> Tensor:
+        competing = self.is_exclusive and not self.is_single
+        in_range = ((flat >= -_FLOOR) & (flat <= 1 + _SLACK)).all()
+        if not in_range or (competing and not _is_near(flat.sum(dim=1), 1)):
+            raise ValueError(
+                f"The model's outputs were taken to be {self.describe()}, but some of them are "
+                f"not. Pass output= with one of {', '.join(map(repr, OUTPUT_KINDS))}."
+            )
+        return flat.clamp(min=_FLOOR).log() if competing else flat.double().logit(_FLOOR).float()
+
+
+def _is_near(values: Tensor, expected: float) -> bool:
+    return bool(((values - expected).abs() < _SLACK).all())
+
+
+def _guess_kind(raw: Tensor, bounded: bool) -> str:
+    flat = raw.reshape(len(raw), -1).float()
+    if flat.shape[1] == 1:
+        return "probabilities" if bounded else "logits"
+    if flat.shape[1] not in raw.shape[1:]:
+        return "regression"
+    if bounded and _is_near(flat.sum(dim=1), 1):
+        return "probabilities"
+    if _is_near(flat.logsumexp(dim=1), 0) and (flat <= 0).all():
+        return "log_probabilities"
+    # A few logits can lie between 0 and 1 by chance. Many that fill the range cannot.
+    if bounded and len(flat) >= 16 and flat.min() < 0.1 and flat.max() > 0.9:
+        return "multilabel"
+    return "logits"

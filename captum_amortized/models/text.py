@@ -1,0 +1,95 @@
+"""The explained model behind a ``TextClassifier``."""
+
+from collections.abc import Hashable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from captum_amortized.features.arguments import Baselines, TensorOrTuple
+from captum_amortized.features.core import Features, Tensors
+from captum_amortized.features.encoding import DELETED
+from captum_amortized.features.text import captum_features
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.modules import evaluating
+from captum_amortized.models.text_classifier import TextClassifier
+
+_KINDS = {"regression": "regression", "multi_label_classification": "multilabel"}
+
+
+class TextModel(ExplainedModel):
+    """A Hugging Face classifier, which offers hidden states and runs faster on shorter texts."""
+
+    def __init__(self, classifier: TextClassifier) -> None:
+        super().__init__(classifier)
+        self.encoder, self._runner = classifier._encoder, classifier._runner
+        config = self._runner.inner.config
+        self.output_kind = _KINDS.get(config.problem_type, "logits")
+        self.output_names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        self.n_layers = self._runner.config.num_hidden_layers
+
+    @property
+    def name(self) -> str:
+        return type(self._runner.inner).__name__
+
+    def features(
+        self, inputs: Tensors, baselines: Baselines, args: object, mask: TensorOrTuple | None
+    ) -> Features:
+        return captum_features(self.encoder, inputs, baselines, args, mask)
+
+    def costs(self, features: Features) -> Tensor:
+        attention: Tensor = features.args[0]
+        return attention.sum(dim=1).clamp(min=1).cpu()
+
+    def feature_costs(self, features: Features) -> Tensor | None:
+        deleted = (features.baselines[0] == DELETED).float()
+        return features.pool((deleted[..., None],), mean=False)[..., 0].long().cpu()
+
+    def empty_keys(self, features: Features) -> Sequence[Hashable] | None:
+        attention, types, embeddings = features.args
+        if embeddings is not None:
+            return None
+        ids = features.baselines[0]
+        marked = torch.stack([ids, torch.zeros_like(ids) if types is None else types], dim=2).cpu()
+        left = (attention.bool() & (ids != DELETED)).cpu()
+        return [row[kept].numpy().tobytes() for row, kept in zip(marked, left, strict=True)]
+
+    def run(self, features: Features, inputs: Tensors) -> Tensor:
+        attention, types, embeddings = features.args
+        if embeddings is not None:
+            replaced = (inputs[0] != features.inputs[0])[..., None]
+            stand_ins = self._runner.embedding(inputs[0].clamp(min=0))
+            embeddings = torch.where(replaced, stand_ins, embeddings)
+        return self._runner(inputs[0], attention, types, embeddings, trim=True)[0]
+
+    def run_plainly(self, features: Features) -> Tensor:
+        attention, types, _ = features.args
+        named = {
+            "input_ids": features.inputs[0],
+            "attention_mask": attention,
+            "token_type_ids": types,
+        }
+        with evaluating(self._modules):
+            results = [
+                self._runner.model(
+                    **{name: x[row, kept][None] for name, x in named.items() if x is not None},
+                    return_dict=True,
+                )
+                for row, kept in enumerate(attention.bool())
+            ]
+        return torch.cat([result.logits for result in results])
+
+    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+        logits, states = self._runner(features.inputs[0], *features.args, layers=layers, trim=True)
+        return logits, torch.cat([_per_feature(features, layer) for layer in states], dim=2)
+
+    def embed(self, features: Features) -> Tensor:
+        embeddings = features.args[2]
+        if embeddings is None:
+            embeddings = self._runner.embedding(features.inputs[0])
+        return _per_feature(features, embeddings)
+
+
+def _per_feature(features: Features, vectors: Tensor) -> Tensor:
+    """Average over each feature's tokens, and normalise, so that half precision can hold it."""
+    return F.layer_norm(features.pool((vectors.float(),)), vectors.shape[-1:])

@@ -1,0 +1,7 @@
+"""The networks that methods are made of, sized for the inputs at hand."""
+
+from captum_amortized.networks.factory import NetworkFactory
+from captum_amortized.networks.heads import MaskedPredictor, Scorer
+from captum_amortized.networks.interface import Backbone
+
+__all__ = ["Backbone", "MaskedPredictor", "NetworkFactory", "Scorer"]

@@ -1,0 +1,48 @@
+"""A user's own module as a backbone."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.modules import evaluating
+from captum_amortized.networks.interface import Backbone
+
+
+class CustomBackbone(Backbone):
+    """A copy of the user's module, so that theirs stays untrained and every fit starts alike."""
+
+    def __init__(self, module: nn.Module, width: int) -> None:
+        super().__init__()
+        self.module, self.width = copy.deepcopy(module), width
+
+    def forward(self, batch: Batch) -> Tensor:
+        return _per_feature(self.module, batch.features)
+
+
+def measure_width(module: nn.Module, features: Features) -> int:
+    """Try the module on a few examples, and return the length of its vectors."""
+    with torch.no_grad(), evaluating([module]):
+        try:
+            return _per_feature(module, features).shape[2]
+        except (RuntimeError, TypeError, IndexError) as error:
+            shapes = [tuple(x.shape) for x in features.inputs]
+            raise ValueError(
+                f"The backbone cannot read inputs of shapes {shapes}: {error}"
+            ) from error
+
+
+def _per_feature(module: nn.Module, features: Features) -> Tensor:
+    vectors = module(*features.inputs)
+    shape = tuple(vectors.shape) if isinstance(vectors, Tensor) else ()
+    if len(features.inputs) == 1 and shape[:-1] == features.inputs[0].shape:
+        return features.pool((vectors.float(),))
+    if shape[:-1] == features.valid.shape:
+        return vectors.float()
+    size, width = features.valid.shape
+    raise ValueError(
+        f"The backbone must return one vector per feature, shaped ({size}, {width}, width), or "
+        f"one per element of a single input; got {shape or type(vectors).__name__}."
+    )

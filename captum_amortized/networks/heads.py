@@ -1,0 +1,63 @@
+"""The networks that a method holds: one that scores features, and one that predicts from some."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.networks.interface import Backbone, SelectionReader, masked_mean
+
+# Log-odds of this size count as confident, and are scaled to about one.
+_TYPICAL_LOG_ODDS = 4.0
+
+
+class Scorer(nn.Module):
+    """From a batch to ``(B, d, n_scores)`` numbers, which are zero where there is no feature.
+
+    Each feature's numbers follow from its own vector, the mean of its example's vectors and,
+    with ``use_output``, the model's prediction.
+    """
+
+    def __init__(
+        self, backbone: Backbone, n_scores: int, outputs: OutputSpace, *, use_output: bool
+    ) -> None:
+        super().__init__()
+        width = backbone.width
+        self.backbone, self.outputs = backbone, outputs
+        self.own = nn.Linear(width, width)
+        self.whole = nn.Linear(width, width, bias=False)
+        self.prediction = nn.Linear(outputs.n_classes, width, bias=False) if use_output else None
+        self.head = nn.Linear(width, n_scores)
+
+    def forward(self, batch: Batch) -> Tensor:
+        vectors = self.backbone(batch)
+        context = self.whole(masked_mean(vectors, batch.valid))
+        if self.prediction is not None:
+            context = context + self.prediction(self._scaled(batch.outputs))
+        scores: Tensor = self.head(F.gelu(self.own(vectors) + context[:, None]))
+        return scores * batch.valid[..., None]
+
+    def _scaled(self, logits: Tensor) -> Tensor:
+        if self.outputs.is_regression:
+            return (logits - self.outputs.center) / self.outputs.scale
+        return torch.asinh(self.outputs.log_odds(logits) / _TYPICAL_LOG_ODDS)
+
+
+class MaskedPredictor(nn.Module):
+    """From a batch and a ``(B, d)`` mask to ``(B, C)`` logits.
+
+    A feature whose mask is 0 cannot affect the result, so it never reads hidden states.
+    """
+
+    def __init__(self, reader: SelectionReader, outputs: OutputSpace) -> None:
+        super().__init__()
+        width = reader.width
+        self.reader, self.outputs = reader, outputs
+        self.head = nn.Sequential(
+            nn.Linear(width, width), nn.GELU(), nn.Linear(width, outputs.n_classes)
+        )
+
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.reader(batch, keep.float()))
+        return logits * self.outputs.scale + self.outputs.center

@@ -1,0 +1,87 @@
+"""Networks for ``(B, channels, height, width)`` inputs."""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.features.core import pool_groups
+from captum_amortized.models.batch import Batch
+from captum_amortized.networks.interface import Backbone, SelectionReader
+from captum_amortized.networks.statistics import Standardize, blend
+
+_LARGEST_MAP = 64
+_SMALLEST_MAP = 8
+_SUMMARY_GRID = 4
+
+
+class _Contraction(nn.Module):
+    """Feature maps at halving resolutions. A large image is first cut down by a strided layer."""
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        stride = -(-max(shape[1:]) // _LARGEST_MAP)
+        n_halvings = max((max(shape[1:]) // stride - 1) // _SMALLEST_MAP, 1).bit_length()
+        self.widths = [16, 32, 64, 64][: n_halvings + 1]
+        self.standardize = Standardize(moments)
+        self.layers = nn.ModuleList([nn.Conv2d(shape[0], 16, 2 * stride + 1, stride, stride)])
+        self.layers.extend(nn.Conv2d(a, b, 3, 2, 1) for a, b in pairwise(self.widths))
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [self.standardize(images)]
+        for layer in self.layers:
+            maps.append(F.gelu(layer(maps[-1])))
+        return maps
+
+
+class ImageBackbone(Backbone):
+    """A small U-Net, whose pixel vectors are averaged over each feature."""
+
+    width = 32
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.contraction = _Contraction(shape, moments)
+        widths = self.contraction.widths
+        self.expansion = nn.ModuleList(nn.Conv2d(b, a, 3, padding=1) for a, b in pairwise(widths))
+        self.positions = nn.Parameter(torch.zeros(1, widths[-1], _SMALLEST_MAP, _SMALLEST_MAP))
+        self.mix = nn.Linear(widths[0] + 2 * shape[0], self.width)
+
+    def forward(self, batch: Batch) -> Tensor:
+        features = batch.features
+        image, *maps, merged = self.contraction(features.inputs[0])
+        merged = merged + _resized(self.positions, merged)
+        for layer, skipped in zip(reversed(self.expansion), reversed(maps), strict=True):
+            merged = skipped + _resized(F.gelu(layer(merged)), skipped)
+        pixels = _resized(merged, image).movedim(1, -1)
+
+        groups, width = features.groups[0], batch.valid.shape[1]
+        planes = groups[:, :1] if (groups == groups[:, :1]).all() else groups
+        context = pool_groups((pixels,) * planes.shape[1], planes.unbind(1), width)
+        # Each element also brings its channel and its value, which tell a pixel's channels apart.
+        channels = torch.eye(image.shape[1], device=image.device)[:, None, None].expand(
+            *image.shape, -1
+        )
+        own = features.pool((torch.cat([channels, channels * image[..., None]], dim=-1),))
+        return F.gelu(self.mix(torch.cat([context, own], dim=2)))
+
+
+class ImageReader(SelectionReader):
+    """A convolutional network over the image, with baselines in place of the hidden pixels."""
+
+    width = 128
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.contraction = _Contraction(shape, moments)
+        self.summarize = nn.Linear(self.contraction.widths[-1] * _SUMMARY_GRID**2, self.width)
+
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        coarsest = self.contraction(blend(batch.features, keep)[0])[-1]
+        return F.gelu(self.summarize(F.adaptive_avg_pool2d(coarsest, _SUMMARY_GRID).flatten(1)))
+
+
+def _resized(maps: Tensor, like: Tensor) -> Tensor:
+    same = maps.shape[2:] == like.shape[2:]
+    return maps if same else F.interpolate(maps, like.shape[2:], mode="bilinear")

@@ -1,0 +1,46 @@
+"""The two ways in which a network reads an input."""
+
+from abc import ABC, abstractmethod
+
+from torch import Tensor, nn
+
+from captum_amortized.models.batch import Batch
+
+
+class Backbone(nn.Module, ABC):
+    """Reads whole inputs, and describes each feature in its context.
+
+    Attributes:
+        width: The length of each feature's vector.
+    """
+
+    width: int
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """``(B, d, width)`` vectors."""
+
+
+class SelectionReader(nn.Module, ABC):
+    """Reads only the features that a mask keeps, and describes each example.
+
+    Attributes:
+        width: The length of each example's vector.
+    """
+
+    width: int
+
+    @abstractmethod
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        """``(B, width)`` vectors, differentiable in the ``(B, d)`` mask."""
+
+
+def masked_mean(vectors: Tensor, weights: Tensor) -> Tensor:
+    """The mean of ``(B, d, H)`` vectors under ``(B, d)`` weights."""
+    return (vectors * weights[..., None]).sum(dim=1) / weights.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def along_sequence(convolution: nn.Module, vectors: Tensor) -> Tensor:
+    """Apply a channels-first module to ``(B, T, H)`` vectors."""
+    result: Tensor = convolution(vectors.transpose(1, 2))
+    return result.transpose(1, 2)

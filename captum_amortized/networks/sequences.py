@@ -1,0 +1,80 @@
+"""Networks for features that follow one another, as words do."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.models.batch import Batch
+from captum_amortized.networks.interface import (
+    Backbone,
+    SelectionReader,
+    along_sequence,
+    masked_mean,
+)
+from captum_amortized.networks.statistics import Vocabulary
+
+WIDTH = 128
+_DROPOUT = 0.2
+# Up to this length, ids may well be the columns of a table, where position is meaning.
+_LONGEST_WITH_POSITIONS = 64
+
+
+class FrozenVectors(nn.Module):
+    """A projection of the explained model's hidden states, or of its input embeddings."""
+
+    def __init__(self, in_width: int, *, contextual: bool) -> None:
+        super().__init__()
+        self.contextual = contextual
+        self.project = nn.Linear(in_width, WIDTH)
+
+    def forward(self, batch: Batch) -> Tensor:
+        vectors = batch.states if self.contextual else batch.embeddings
+        if self.training:
+            # One draw for all of an example's features: one each would cost more than the layer.
+            vectors = vectors * F.dropout(torch.ones_like(vectors[:, :1]), _DROPOUT)
+        return F.gelu(self.project(vectors))
+
+
+class LearnedVectors(nn.Module):
+    """Embeddings of token ids, learned from nothing and averaged over each feature."""
+
+    def __init__(self, ids: Tensor, length: int | None) -> None:
+        super().__init__()
+        self.embed = Vocabulary(ids, WIDTH)
+        short = length is not None and length <= _LONGEST_WITH_POSITIONS
+        self.positions = nn.Parameter(torch.zeros(length or 0, WIDTH)) if short else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        features = batch.features
+        vectors = self.embed(features.inputs[0])
+        if self.positions is not None:
+            vectors = F.gelu(vectors + self.positions)
+        return F.dropout(features.pool((vectors,)), _DROPOUT, self.training)
+
+
+class SequenceBackbone(Backbone):
+    """Each feature's vector, together with its neighbours'."""
+
+    width = WIDTH
+
+    def __init__(self, vectors: nn.Module) -> None:
+        super().__init__()
+        self.vectors = vectors
+        self.neighbours = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+
+    def forward(self, batch: Batch) -> Tensor:
+        vectors: Tensor = self.vectors(batch) * batch.valid[..., None]
+        return vectors + F.gelu(along_sequence(self.neighbours, vectors))
+
+
+class SequenceReader(SelectionReader):
+    """The mean of the kept features' vectors, which tells little of where they stood."""
+
+    width = WIDTH
+
+    def __init__(self, vectors: nn.Module) -> None:
+        super().__init__()
+        self.vectors = vectors
+
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        return masked_mean(self.vectors(batch), keep * batch.valid)

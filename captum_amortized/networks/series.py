@@ -1,0 +1,63 @@
+"""Networks for ``(B, steps, channels)`` inputs, such as time series and embedded sequences."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.models.batch import Batch
+from captum_amortized.networks.interface import Backbone, SelectionReader, along_sequence
+from captum_amortized.networks.statistics import Standardize, blend
+
+_WIDTH = 64
+_ELEMENT = 8
+
+
+class _Steps(nn.Module):
+    """Dilated convolutions that give each step a view of fifteen, and of its own position."""
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.standardize = Standardize(moments)
+        self.project = nn.Linear(shape[1], _WIDTH)
+        self.positions = nn.Parameter(torch.zeros(shape[0], _WIDTH))
+        self.layers = nn.ModuleList(
+            nn.Conv1d(_WIDTH, _WIDTH, 3, padding=step, dilation=step) for step in (1, 2, 4)
+        )
+
+    def forward(self, series: Tensor) -> Tensor:
+        steps: Tensor = self.project(self.standardize(series)) + self.positions
+        for layer in self.layers:
+            steps = steps + F.gelu(along_sequence(layer, steps))
+        return steps
+
+
+class SeriesBackbone(Backbone):
+    """What each step says about each of its channels, beside that channel's own value."""
+
+    width = _WIDTH
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.steps = _Steps(shape, moments)
+        self.channels = nn.Linear(_WIDTH, shape[1] * _ELEMENT)
+        self.mix = nn.Linear(2 * _ELEMENT, _WIDTH)
+
+    def forward(self, batch: Batch) -> Tensor:
+        series = batch.features.inputs[0]
+        context = self.channels(self.steps(series)).view(*series.shape, _ELEMENT)
+        elements = torch.cat([context, context * self.steps.standardize(series)[..., None]], dim=3)
+        return F.gelu(self.mix(batch.features.pool((elements,))))
+
+
+class SeriesReader(SelectionReader):
+    """The mean and the maximum over steps, with baselines in place of the hidden values."""
+
+    width = 2 * _WIDTH
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.steps = _Steps(shape, moments)
+
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        steps = self.steps(blend(batch.features, keep)[0])
+        return torch.cat([steps.mean(dim=1), steps.amax(dim=1)], dim=1)

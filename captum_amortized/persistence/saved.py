@@ -1,0 +1,199 @@
+"""A fitted state as settings and tensors, and back."""
+
+import inspect
+import json
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from captum_amortized._version import __version__
+from captum_amortized.models.fingerprint import is_half_precision, logits_differ
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.networks.blueprint import Blueprint
+from captum_amortized.persistence.folder import SETTINGS_FILE, read_folder, write_folder
+from captum_amortized.report.report import Report
+from captum_amortized.schemas.factory import restore_model, restore_schema
+from captum_amortized.state import Fingerprint, FittedState
+
+T = TypeVar("T")
+
+_NOT_SETTINGS = ("self", "forward_func", "tokenizer", "backbone")
+
+
+def keywords_of(explainer: object) -> dict[str, Any]:
+    """An explainer's constructor keywords, each read from the attribute of the same name."""
+    keywords = {}
+    for cls in type(explainer).__mro__[:-1]:
+        parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        for parameter in parameters:
+            if parameter.name not in _NOT_SETTINGS and parameter.default is not parameter.empty:
+                if not hasattr(explainer, parameter.name):
+                    raise TypeError(
+                        f"{cls.__name__} must keep its keyword {parameter.name!r} in an attribute "
+                        "of that name, so that it can be saved."
+                    )
+                keywords[parameter.name] = getattr(explainer, parameter.name)
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+            break
+    return keywords
+
+
+def save(folder: Path, explainer: object, state: FittedState) -> None:
+    """Write ``state``, with the class name and keywords of the explainer that it belongs to."""
+    assert state.report is not None
+    keywords = keywords_of(explainer)
+    for name, value in keywords.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise TypeError(f"{name}={value!r:.60} cannot be saved: it is no JSON value.") from None
+    schema_settings, schema_tensors = state.schema.save()
+    blueprint = dict(vars(state.blueprint))
+    parts = {
+        "networks": state.networks.state_dict(),
+        "schema": schema_tensors,
+        "statistics": blueprint.pop("statistics"),
+    }
+    fingerprint = None
+    if (known := state.fingerprint) is not None:
+        fingerprint = {"probes": known.probes[0], "half_precision": known.half}
+        parts |= {"probes": known.probes[1], "fingerprint": {"logits": known.logits}}
+    settings = {
+        "package_version": __version__,
+        "method": type(explainer).__name__,
+        "built_in": is_built_in(type(explainer)),
+        "keywords": keywords,
+        "schema": schema_settings,
+        "outputs": asdict(state.oracle.outputs),
+        "blueprint": blueprint,
+        "fingerprint": fingerprint,
+        "report": state.report.to_dict(),
+    }
+    tensors = {f"{part}/{name}": x for part, named in parts.items() for name, x in named.items()}
+    write_folder(folder, settings, tensors, _card(explainer, state))
+
+
+def is_built_in(cls: type) -> bool:
+    """Whether ``cls`` is one of this package's own methods."""
+    return cls.__module__.startswith("captum_amortized.methods.")
+
+
+class SavedExplainer:
+    """A folder's contents, not yet tied to a model."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._settings, self._tensors = read_folder(folder)
+        with self._reading():
+            self.method: str = self._settings["method"]
+            self.built_in: bool = self._settings["built_in"]
+            self.keywords = dict(self._settings["keywords"])
+            self.outputs = OutputSpace(**_with_tuples(self._settings["outputs"]))
+            self.blueprint = Blueprint(
+                **_with_tuples(self._settings["blueprint"]), statistics=self._part("statistics")
+            )
+        self.weights = self._part("networks")
+
+    def find_class(self, asked: type[T]) -> type[T]:
+        """``asked``, or the built-in method below it that was saved. Nothing is imported."""
+        candidates = [asked]
+        for cls in candidates:
+            if cls.__name__ == self.method and is_built_in(cls) == self.built_in:
+                return cls
+            candidates += filter(is_built_in, cls.__subclasses__())
+        whose = "" if self.built_in else ", a class that is not part of this package"
+        raise ValueError(
+            f"{self.folder} holds a {self.method}{whose}. Load it with "
+            f"{self.method}.from_pretrained(), not with {asked.__name__}'s."
+        )
+
+    def backbone(self, given: nn.Module | None) -> str | nn.Module:
+        """The constructor's ``backbone``: the saved name, or the user's module again."""
+        name = self.blueprint.backbone
+        if (name == "custom") != isinstance(given, nn.Module):
+            raise ValueError(
+                f"{self.folder} was fitted with a module of your own; pass one like it as backbone=."
+                if name == "custom"
+                else f"{self.folder} was fitted with backbone={name!r}, and takes no other."
+            )
+        return name if given is None else given
+
+    def wrap(self, forward_func: Any, tokenizer: Any) -> ExplainedModel:
+        """Wrap a model by the saved rule for features and removal."""
+        with self._reading(KeyError):
+            return restore_model(self._settings["schema"], forward_func, tokenizer)
+
+    def state_for(self, model: ExplainedModel) -> FittedState:
+        """The saved state around ``model``. Its networks are still to be built."""
+        with self._reading():
+            schema = restore_schema(model, (self._settings["schema"], self._part("schema")))
+            fingerprint = None
+            if (known := self._settings["fingerprint"]) is not None:
+                probes = (known["probes"], self._part("probes"))
+                logits = self._part("fingerprint")["logits"]
+                fingerprint = Fingerprint(probes, logits, known["half_precision"])
+            report = Report.from_dict(self._settings["report"])
+        oracle = Oracle(model, self.outputs)
+        return FittedState(schema, oracle, self.blueprint, fingerprint, report=report)
+
+    def check_model(self, state: FittedState) -> None:
+        """Refuse a model other than the one that the explainer was fitted to."""
+        if (known := state.fingerprint) is None:
+            raise ValueError(
+                f"The model cannot be compared with the one that {self.folder} was fitted to, "
+                "because that took additional_forward_args that cannot be saved. If you are sure "
+                "that it is the same, pass check_model=False."
+            )
+        refusal = (
+            f"The explainer in {self.folder} was fitted to a different model: {{}}. To adapt it, "
+            "fit a new one with init_from=<that folder>. To load it regardless, pass "
+            "check_model=False."
+        )
+        try:
+            logits = state.oracle.predict(state.schema.probe_features(known.probes))
+        except (ValueError, RuntimeError, IndexError, TypeError) as error:
+            raise ValueError(
+                refusal.replace("{}", f"this one fails on its probes ({error})")
+            ) from error
+        half = known.half or is_half_precision(state.oracle.model.dtype)
+        if logits_differ(known.logits, logits, self.outputs, half=half):
+            raise ValueError(refusal.replace("{}", "this one gives other outputs on its probes"))
+
+    def _part(self, part: str) -> dict[str, Tensor]:
+        split = ((name.partition("/"), x) for name, x in self._tensors.items())
+        return {name: x for (owner, _, name), x in split if owner == part}
+
+    @contextmanager
+    def _reading(self, *errors: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except errors or (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(
+                f"{self.folder / SETTINGS_FILE} is damaged: an entry is missing or wrong ({error})."
+            ) from error
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_tuples(item) for key, item in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
+
+
+def _card(explainer: object, state: FittedState) -> str:
+    """The report holds the user's label names, so it is indented: Markdown leaves that as text."""
+    cls = type(explainer)
+    report = textwrap.indent("\n".join(str(state.report).splitlines()), "    ")
+    tokenizer = ", tokenizer=tokenizer" if state.schema.save()[0]["kind"] == "text" else ""
+    return (
+        f"# A {cls.__name__} explainer\n\n"
+        f"It explains one `{state.oracle.model.name}`, which is not saved here. To load it:\n\n"
+        f'    explainer = {cls.__name__}.from_pretrained("this folder", model{tokenizer})\n\n'
+        f"## Quality\n\n{report}\n"
+    )

@@ -1,0 +1,1 @@
+"""An explainer's measured quality."""

@@ -1,0 +1,118 @@
+"""Putting an explainer's rankings to the explained model, beside random ones."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.core import Features
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.metrics.removal import Outcome
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.report.report import Quality, Report
+
+#: The prediction, the empty input at worst, and keeping and removing for both rankings.
+QUERIES_PER_JUDGED_EXAMPLE = 6
+
+_FEWEST_PER_CLASS = 5
+_FEWEST_FOR_COLLAPSE = 10
+_COLLAPSED_SHARE = 0.95
+_ONE_SIDED_95 = 1.645
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What happened to each example when its top features were kept, and when they were removed."""
+
+    top: Tensor
+    kept: Outcome
+    removed: Outcome
+
+    def merit(self) -> Tensor:
+        """Comprehensiveness less sufficiency: one number per example, higher being better."""
+        return self.removed.drop() - self.kept.drop()
+
+    def quality(self, rows: Tensor) -> Quality:
+        """The means over the examples marked in ``rows``."""
+        regression = self.kept.outputs.is_regression
+        return Quality(
+            n_examples=int(rows.sum()),
+            post_hoc_accuracy=None if regression else float(self.kept.agreement()[rows].mean()),
+            sufficiency=float(self.kept.drop()[rows].mean()),
+            comprehensiveness=float(self.removed.drop()[rows].mean()),
+        )
+
+
+def judged_targets(outputs: OutputSpace, logits: Tensor) -> Tensor:
+    """The predicted classes. Regression predicts none, so its largest deviation is judged."""
+    if outputs.is_regression:
+        return (logits - outputs.center).abs().argmax(dim=1)
+    return outputs.predicted(logits)
+
+
+def run_trial(
+    oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
+) -> Trial:
+    """Query the model twice per example. For regression, features are ranked by magnitude."""
+    outputs = oracle.outputs
+    ranking = scores.abs() if outputs.is_regression else scores
+    top = top_features(ranking, features.valid, count_for(k, features.valid))
+    targets = judged_targets(outputs, logits)
+    kept, removed = (
+        Outcome(outputs, logits, oracle.predict(features, keep), targets) for keep in (top, ~top)
+    )
+    return Trial(top, kept, removed)
+
+
+def judge(
+    method: str, oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
+) -> Report:
+    """The quality part of a report. What it cost is for the caller to fill in."""
+    noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
+    ours, random = (run_trial(oracle, features, logits, x, k) for x in (scores, noise))
+
+    def quality(rows: Tensor) -> Quality:
+        return replace(ours.quality(rows), random=random.quality(rows))
+
+    targets, labels = ours.kept.targets, oracle.outputs.labels
+    counts = targets.bincount(minlength=len(labels)).tolist()
+    doubts = (_no_better_than_random(ours, random), _collapse(ours.top, features.valid))
+    return Report(
+        **vars(quality(torch.ones_like(targets, dtype=torch.bool))),
+        method=method,
+        output=oracle.outputs.describe(),
+        k=k,
+        per_class={labels[c]: quality(targets == c) for c, count in enumerate(counts) if count},
+        rare_classes=tuple(
+            labels[c] for c, count in enumerate(counts) if count < _FEWEST_PER_CLASS
+        ),
+        warnings=tuple(filter(None, doubts)),
+    )
+
+
+def _no_better_than_random(ours: Trial, random: Trial) -> str | None:
+    gains = ours.merit() - random.merit()
+    if len(gains) > 1 and gains.mean() > _ONE_SIDED_95 * gains.std() / len(gains) ** 0.5:
+        return None
+    return (
+        f"The explainer does not clearly beat a random ranking on the {len(gains)} inputs it was "
+        "judged on. Try more inputs, a larger max_queries, coarser features, or another method."
+    )
+
+
+def _collapse(top: Tensor, valid: Tensor) -> str | None:
+    """Whether one fixed order of positions reproduces nearly every example's selection."""
+    had_choice = (top != valid).any(dim=1)
+    top, valid = top[had_choice], valid[had_choice]
+    if len(top) < _FEWEST_FOR_COLLAPSE:
+        return None
+    popularity = (top.sum(dim=0) / valid.sum(dim=0).clamp(min=1)).expand(top.shape)
+    usual = top_features(popularity, valid, top.sum(dim=1))
+    if (usual == top).all(dim=1).float().mean() < _COLLAPSED_SHARE:
+        return None
+    return (
+        "The explainer has collapsed: it picks the same positions for nearly every input. That is "
+        "right only if the model always relies on those. Otherwise try a lower learning_rate, more "
+        "inputs, or an additive method such as FastSHAP."
+    )

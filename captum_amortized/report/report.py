@@ -1,0 +1,123 @@
+"""The record of how well an explainer did, and its printed form."""
+
+import textwrap
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+_MOST_CLASSES_SHOWN = 12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quality:
+    """Mean faithfulness over some inputs, judged by the explained model.
+
+    Attributes:
+        n_examples: How many inputs.
+        post_hoc_accuracy: Higher is better. ``None`` for regression.
+        sufficiency: Lower is better.
+        comprehensiveness: Higher is better.
+        random: The same for a random ranking of the same inputs' features.
+    """
+
+    n_examples: int
+    post_hoc_accuracy: float | None
+    sufficiency: float
+    comprehensiveness: float
+    random: "Quality | None" = None
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Report(Quality):
+    """An explainer's :class:`Quality` on inputs that it was not trained on. Print it.
+
+    Attributes:
+        method: The method's name.
+        output: What the model's outputs were taken to be.
+        k: The count or share of features that was kept or removed.
+        per_class: The quality for each predicted class that occurred.
+        rare_classes: Classes that were predicted too seldom for their figures to mean much.
+        queries: How many examples the model was run on, by the fit or by ``evaluate``.
+        seconds: How long that took, training included.
+        n_inputs: How many inputs were offered.
+        n_trained: How many of them the explainer was trained on; 0 for ``evaluate``.
+        n_truncated: How many of those read were cut to fit the model.
+        warnings: Reasons for distrust.
+    """
+
+    method: str
+    output: str
+    k: int | float
+    per_class: dict[str, Quality] = field(default_factory=dict)
+    rare_classes: tuple[str, ...] = ()
+    queries: int = 0
+    seconds: float = 0.0
+    n_inputs: int = 0
+    n_trained: int = 0
+    n_truncated: int = 0
+    warnings: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, ready for JSON."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> "Report":
+        """The inverse of :meth:`to_dict`."""
+        rebuilt = {
+            "random": _quality(values["random"]),
+            "per_class": {label: _quality(x) for label, x in values["per_class"].items()},
+            "rare_classes": tuple(values["rare_classes"]),
+            "warnings": tuple(values["warnings"]),
+        }
+        return cls(**values | rebuilt)
+
+    def __repr__(self) -> str:
+        kept = f"top {self.k}" if isinstance(self.k, int) else f"top {self.k * 100:g}% of"
+        source = "held-out " if self.n_trained else ""
+        lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {kept} features", ""]
+        lines += [*self._table(), "", f"Model outputs: {self.output}."]
+        cost = f"{self.queries:,} model queries in {self.seconds:.1f} s."
+        trained = f"Trained on {self.n_trained:,} of {self.n_inputs:,} inputs: "
+        lines.append(trained + cost if self.n_trained else cost)
+        notes = [f"Warning: {warning}" for warning in self.warnings]
+        if self.n_truncated:
+            notes.insert(0, f"Truncated to fit the model: {self.n_truncated:,} inputs.")
+        if self.rare_classes:
+            shown = ", ".join(self.rare_classes[:50])
+            more = f" and {len(self.rare_classes) - 50} more" if len(self.rare_classes) > 50 else ""
+            notes.insert(0, f"Too few examples to judge: {shown}{more}.")
+        return "\n".join(lines + [textwrap.fill(note, 88) for note in notes])
+
+    def _table(self) -> list[str]:
+        rows: list[tuple[str, Quality]] = [("all", self)]
+        if len(self.per_class) > 1:
+            common = sorted(self.per_class.items(), key=lambda item: -item[1].n_examples)
+            rows += common[:_MOST_CLASSES_SHOWN]
+        columns = {
+            "post_hoc_accuracy": "post-hoc accuracy",
+            "sufficiency": "sufficiency",
+            "comprehensiveness": "comprehensiveness",
+        }
+        if self.post_hoc_accuracy is None:
+            del columns["post_hoc_accuracy"]
+        directions = ["lower" if name == "sufficiency" else "higher" for name in columns]
+        cells = [
+            ["", "", *columns.values()],
+            ["", "inputs", *(f"{direction} (random)" for direction in directions)],
+            *(
+                [label, f"{quality.n_examples:,}", *(_beside_random(quality, x) for x in columns)]
+                for label, quality in rows
+            ),
+        ]
+        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+        return [
+            "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells
+        ]
+
+
+def _beside_random(quality: Quality, name: str) -> str:
+    return f"{getattr(quality, name):.2f} ({getattr(quality.random, name):.2f})"
+
+
+def _quality(values: dict[str, Any] | None) -> Quality | None:
+    return None if values is None else Quality(**values | {"random": _quality(values["random"])})

@@ -1,0 +1,81 @@
+"""Random masks over features. Each keeps nothing where ``valid`` is false.
+
+Samplers draw from torch's global generator, which ``fit`` seeds and afterwards restores.
+"""
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.ranking import count_for, top_features
+
+__all__ = ["relaxed_bernoulli", "relaxed_k_hot", "shapley_masks", "uniform_masks"]
+
+_TINY = 1e-6
+_LARGEST_K_HOT = 2**22
+
+
+def relaxed_k_hot(logits: Tensor, valid: Tensor, k: int | float, temperature: float) -> Tensor:
+    """A differentiable choice of ``k`` features: the maximum of ``k`` Gumbel-softmax draws.
+
+    Args:
+        logits: ``(B, d)`` preferences.
+        valid: ``(B, d)``, true where the example has that feature.
+        k: A count of features, or a share of each example's.
+        temperature: Lower values give masks nearer to 0 and 1, and noisier gradients.
+
+    Returns:
+        A ``(B, d)`` mask between 0 and 1.
+    """
+    counts = count_for(k, valid)
+    n_draws = max(int(counts.max()), 1)
+    gumbel = -(-_open_uniform(logits[:, None].expand(-1, n_draws, -1)).log()).log()
+    noisy = (logits[:, None] + gumbel) / temperature
+    draws = noisy.masked_fill(~valid[:, None], torch.finfo(noisy.dtype).min).softmax(dim=-1)
+    wanted = torch.arange(n_draws, device=logits.device) < counts[:, None]
+    return (draws * wanted[..., None]).amax(dim=1)
+
+
+def check_k_hot(k: int | float, n_features: int) -> None:
+    """Raise unless choosing ``k`` of ``n_features`` is a real choice, and one that fits in memory."""
+    count = int(count_for(k, torch.ones(n_features, dtype=torch.bool)))
+    if count >= n_features:
+        raise ValueError(f"k={k} selects every feature, as no input has more than {n_features}.")
+    if count * n_features > _LARGEST_K_HOT:
+        raise ValueError(
+            f"Choosing {count:,} of {n_features:,} features takes too much memory. Lower k, or "
+            "group the features into larger ones, such as patches, with feature_mask."
+        )
+
+
+def relaxed_bernoulli(logits: Tensor, valid: Tensor, temperature: float) -> Tensor:
+    """Differentiable independent choices, each above one half with odds exp(logit)."""
+    return ((logits + _open_uniform(logits).logit()) / temperature).sigmoid() * valid
+
+
+def shapley_masks(valid: Tensor, n: int) -> Tensor:
+    """``(B, n, d)`` subsets from the Shapley kernel, each followed by its complement.
+
+    A size ``s`` from 1 to ``d - 1`` has a probability proportional to ``1 / (s (d - s))``, and all
+    subsets of one size are equally likely.
+    """
+    available = valid.sum(dim=1, keepdim=True)
+    sizes = torch.arange(1, max(valid.shape[1], 2), device=valid.device)
+    weights = (sizes < available.clamp(min=2)) / (sizes * (available - sizes)).clamp(min=1)
+    return _paired_subsets(valid, sizes[weights.multinomial((n + 1) // 2, replacement=True)], n)
+
+
+def uniform_masks(valid: Tensor, n: int) -> Tensor:
+    """``(B, n, d)`` subsets whose size is uniform from 1 to ``d - 1``, each with its complement."""
+    largest = (valid.sum(dim=1, keepdim=True) - 1).clamp(min=1)
+    shares = torch.rand(len(valid), (n + 1) // 2, device=valid.device)
+    return _paired_subsets(valid, (shares * largest).long() + 1, n)
+
+
+def _paired_subsets(valid: Tensor, sizes: Tensor, n: int) -> Tensor:
+    valid = valid[:, None].expand(-1, sizes.shape[1], -1)
+    subsets = top_features(torch.rand(valid.shape, device=valid.device), valid, sizes)
+    return torch.stack([subsets, ~subsets & valid], dim=2).flatten(1, 2)[:, :n]
+
+
+def _open_uniform(like: Tensor) -> Tensor:
+    return torch.rand(like.shape, device=like.device).clamp(_TINY, 1 - _TINY)

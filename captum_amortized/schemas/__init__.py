@@ -1,0 +1,1 @@
+"""What an explainer learned about its inputs at ``fit``, and holds later inputs to."""

@@ -1,0 +1,88 @@
+"""The interface through which the layers above read inputs without knowing their kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_args
+from captum_amortized.features.core import Features, Tensors
+
+#: What goes into the saved settings, and what into the saved tensors.
+Saved = tuple[dict[str, Any], dict[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Context:
+    """The Captum arguments that accompany some inputs."""
+
+    baselines: Baselines = None
+    feature_mask: TensorOrTuple | None = None
+    additional_forward_args: object = None
+
+    def for_other_rows(self, size: int) -> "Context":
+        """What a context for ``size`` examples says about any others, beyond the schema."""
+        args, per_row = format_args(self.additional_forward_args, size)
+        if any(per_row):
+            raise ValueError(
+                "validation cannot share additional_forward_args that hold one row per input. "
+                "Fit without it, and then call evaluate() with the validation inputs' own."
+            )
+        return Context(additional_forward_args=args or None)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some of the user's inputs.
+
+    Attributes:
+        features: Their features.
+        describe: From a row to the fields of its ``Explanation`` that say what was explained.
+        truncated: For each row, whether the model reads only a part of it.
+    """
+
+    features: Features
+    describe: Callable[[int], dict[str, Any]]
+    truncated: Tensor
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """All of the user's inputs, of which only the rows asked for are prepared."""
+
+    size: int
+    load: Callable[[Tensor], Chunk]
+
+
+class Schema(ABC):
+    """The features and the removal rule that an explainer was fitted with."""
+
+    @abstractmethod
+    def features(self, inputs: Tensors, context: Context) -> Features:
+        """The features of Captum-style inputs. A context unlike the fit's is refused."""
+
+    @abstractmethod
+    def corpus(self, inputs: object, context: Context) -> Corpus:
+        """Open a container of inputs for sampling."""
+
+    @abstractmethod
+    def chunks(self, inputs: object, context: Context, size: int) -> Iterator[Chunk]:
+        """Read a container or stream of inputs in order, about ``size`` at a time."""
+
+    @abstractmethod
+    def invent_probes(self, sample: Features) -> Saved | None:
+        """A few synthetic inputs like ``sample``, or ``None`` if they could not be saved."""
+
+    @abstractmethod
+    def probe_features(self, probes: Saved) -> Features:
+        """Those inputs, ready for the model."""
+
+    @abstractmethod
+    def save(self) -> Saved:
+        """All that is needed to rebuild this schema."""
+
+    def advice(self, sample: Features) -> str | None:
+        """A warning, if these inputs suggest that the features are badly chosen."""
+        return None

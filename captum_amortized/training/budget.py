@@ -1,0 +1,89 @@
+"""Dividing a fit's queries and memory among its examples."""
+
+from dataclasses import dataclass
+
+import torch
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE
+from captum_amortized.training.recipe import Recipe
+
+#: What the model reads in a default fit: under three minutes of DistilBERT on two cores.
+TOKEN_BUDGET = 240_000
+#: The most that the cached inputs, hidden states and masks may take.
+CACHE_BYTES = 2**30
+FEWEST_QUERIES = 100
+#: How often early stopping may ask the model for its opinion.
+JUDGED_CHECKS = 10
+
+_MOST_HELD_OUT = 200
+_MOST_MASKS = 128
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A fit's limits.
+
+    Attributes:
+        max_queries: The most examples that the model may be run on.
+        masks_wanted: The method's masked queries per example.
+        judged: Whether early stopping spends queries.
+    """
+
+    max_queries: int
+    masks_wanted: int
+    judged: bool
+
+    @classmethod
+    def plan(
+        cls, model: ExplainedModel, sample: Features, recipe: Recipe, max_queries: int | None
+    ) -> "Budget":
+        """The user's limit, or else as many queries like the method's as fit the token budget."""
+        masks = recipe.queries.per_example if recipe.queries else 0
+        if max_queries is None:
+            whole = float(model.costs(sample).float().mean())
+            savings = model.feature_costs(sample)
+            masked = whole if savings is None else whole - float(savings.sum()) / len(sample) / 2
+            tokens_per_query = (whole + masks * masked) / (1 + masks)
+            max_queries = max(int(TOKEN_BUDGET / tokens_per_query), FEWEST_QUERIES)
+        return cls(max_queries, masks, recipe.validation_loss is None)
+
+    def pool_size(self, sample: Features, state_width: int) -> int:
+        """How many examples are worth preparing: twice as many as can be trained on, if they fit."""
+        elements = sum(x[0].numel() * x.element_size() for x in sample.inputs)
+        per_row = (x for x in (*sample.baselines, *sample.groups) if len(x) > 1)
+        elements += sum(x[0].numel() * x.element_size() for x in per_row)
+        states = 2 * state_width * float(sample.valid.sum(dim=1).float().mean())
+        masks = self.masks_wanted * sample.valid.shape[1]
+        affordable = min(2 * self.max_queries // (1 + self.masks_wanted), self.max_queries)
+        return max(min(affordable, int(CACHE_BYTES / (elements + states + masks))), 3)
+
+    def n_reported(self, available: int) -> int:
+        """How many examples the report is measured on."""
+        return self._held_out(available, QUERIES_PER_JUDGED_EXAMPLE)
+
+    def n_stopping(self, available: int) -> int:
+        """How many examples early stopping is measured on."""
+        return self._held_out(available, 1 + self.masks_wanted + self.stopping_queries(1))
+
+    def stopping_queries(self, n_stopping: int) -> int:
+        """What early stopping's trials cost."""
+        return 2 * JUDGED_CHECKS * n_stopping if self.judged else 0
+
+    def masks_per_example(self, affordable: int, features: Features, n_classes: int) -> int:
+        """As many masks as the queries and a quarter of the memory allow, in pairs."""
+        room = CACHE_BYTES // 4 // (len(features) * (features.valid.shape[1] + 4 * n_classes))
+        count = min(affordable, max(min(room, _MOST_MASKS), self.masks_wanted))
+        return count - count % 2 if count > 1 else count
+
+    def _held_out(self, available: int, queries_each: int) -> int:
+        return max(min(available // 10, _MOST_HELD_OUT, self.max_queries // 6 // queries_each), 1)
+
+
+def across_classes(classes: torch.Tensor, count: int) -> torch.Tensor:
+    """``count`` rows, taken from each class in turn for as long as it has any."""
+    order = classes.argsort(stable=True)
+    sizes = classes.bincount()
+    turns = torch.arange(len(classes)) - (sizes.cumsum(dim=0) - sizes)[classes[order]]
+    return order[turns.argsort(stable=True)[:count]]

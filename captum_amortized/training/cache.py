@@ -1,0 +1,137 @@
+"""The model's answers about the training examples, asked for once and replayed every epoch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one pass of the model says about each of some examples.
+
+    Attributes:
+        outputs: ``(N, C)`` logits.
+        states: Each example's hidden states, unpadded and in half precision; or none at all.
+    """
+
+    outputs: Tensor
+    states: list[Tensor]
+
+    @classmethod
+    def of(cls, features: Features, oracle: Oracle, layers: Sequence[int]) -> "Reading":
+        """Run the model once on every example."""
+        if not layers:
+            return cls(oracle.predict(features), [])
+        device = oracle.model.device_for(features)
+        batches = cut_batches(oracle.model.costs(features), batch_budget(device))
+        outputs, states = [], []
+        for rows in batches:
+            part = features.take(rows).to(device)
+            logits, padded = oracle.read(part, layers)
+            outputs.append(logits.to(features.device))
+            states += padded[part.valid].half().cpu().split(part.valid.sum(dim=1).tolist())
+        return cls(torch.cat(outputs), states).take(torch.cat(batches).argsort())
+
+    def take(self, rows: Tensor) -> "Reading":
+        """The given examples. Their states are shared, not copied."""
+        states = [self.states[row] for row in rows.tolist()] if self.states else []
+        return Reading(self.outputs[rows], states)
+
+    def __add__(self, other: "Reading") -> "Reading":
+        return Reading(torch.cat([self.outputs, other.outputs]), self.states + other.states)
+
+
+class QueryCache:
+    """Examples with their logits, hidden states and masked queries."""
+
+    def __init__(
+        self,
+        features: Features,
+        reading: Reading,
+        labels: Tensor | None,
+        oracle: Oracle,
+        layers: Sequence[int],
+    ) -> None:
+        self.features, self.reading, self._labels = features, reading, labels
+        self._oracle, self._layers = oracle, layers
+        self._costs = oracle.model.costs(features)
+        self._device = oracle.model.device_for(features)
+        self._masks = features.valid[:, None][:, :0]
+        self._masked_outputs = reading.outputs[:, None][:, :0]
+        self._empty_outputs: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def plan_batches(self, size: int, *, shuffle: bool = False) -> list[Tensor]:
+        """Rows in batches of like length: at most ``size`` each, and fewer where they are long."""
+        budget = max(size, 32) * 128
+        if not shuffle:
+            return cut_batches(self._costs, budget, size)
+        pools = torch.randperm(len(self)).split(8 * size)
+        batches = [
+            pool[rows] for pool in pools for rows in cut_batches(self._costs[pool], budget, size)
+        ]
+        return [batches[i] for i in torch.randperm(len(batches))]
+
+    def batch(self, rows: Tensor) -> Batch:
+        """The given examples, with all that is known about them filled in."""
+        batch = Batch(self.features.take(rows).to(self._device), self._oracle, self._layers)
+        reading = self.reading.take(rows)
+        batch.outputs = reading.outputs.to(self._device)
+        if reading.states:
+            batch.states = pad_sequence(reading.states, batch_first=True).to(self._device).float()
+        batch.masks = self._masks[rows, :, : batch.valid.shape[1]].to(self._device)
+        batch.masked_outputs = self._masked_outputs[rows].to(self._device)
+        if self._empty_outputs is not None:
+            batch.empty_outputs = self._empty_outputs[rows].to(self._device)
+        if self._labels is not None:
+            batch.labels = self._labels[rows].to(self._device)
+        return batch
+
+    @torch.no_grad()
+    def collect(self, compute: Callable[[Batch], Tensor], size: int) -> Tensor:
+        """``compute`` for every example, where its last dimension runs over the features."""
+        batches = self.plan_batches(size)
+        width = self.features.valid.shape[1]
+        parts = (compute(self.batch(rows)).to(self.features.device) for rows in batches)
+        padded = [F.pad(part, (0, width - part.shape[-1])) for part in parts]
+        return torch.cat(padded)[torch.cat(batches).argsort()]
+
+    def query_empty(self) -> None:
+        """Ask about every example with all its features removed."""
+        self._empty_outputs = self._oracle.predict_empty(self.features)
+
+    def query_masks(self, masks: Tensor) -> None:
+        """Ask about ``(N, m, d)`` further masks, skipping those whose answers are known."""
+        assert self._empty_outputs is not None, "query_empty comes first"
+        valid = self.features.valid[:, None]
+        asked = torch.cat([valid, torch.zeros_like(valid), self._masks, masks & valid], dim=1)
+        known = torch.stack([self.reading.outputs, self._empty_outputs], dim=1)
+        known = torch.cat([known, self._masked_outputs], dim=1)
+        answers = F.pad(known, (0, 0, 0, masks.shape[1]))
+
+        first = _first_occurrences(asked)
+        places = torch.arange(asked.shape[1])
+        rows, new = ((first == places) & (places >= known.shape[1])).nonzero(as_tuple=True)
+        if len(rows):
+            answers[rows, new] = self._oracle.predict(self.features, asked[rows, new], rows)
+        self._masks = asked[:, 2:]
+        self._masked_outputs = answers[torch.arange(len(self))[:, None], first][:, 2:]
+
+
+def _first_occurrences(masks: Tensor) -> Tensor:
+    """For each of ``(N, m, d)`` masks, the place of its example's first mask that equals it."""
+    packed = np.packbits(masks.cpu().numpy(), axis=2)
+    keys = np.ascontiguousarray(packed).view(f"V{packed.shape[2]}")[..., 0]
+    found = (np.unique(row, return_index=True, return_inverse=True) for row in keys)
+    return torch.from_numpy(np.stack([first[inverse] for _, first, inverse in found]))

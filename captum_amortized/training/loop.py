@@ -1,0 +1,123 @@
+"""The loop: phases on every batch, masks in rounds, and the best weights kept."""
+
+import copy
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from captum_amortized.models.batch import Batch
+from captum_amortized.training.cache import QueryCache
+from captum_amortized.training.recipe import Phase, Recipe
+
+# Without a given number of epochs, training aims at this many updates, within these bounds.
+_DEFAULT_STEPS = 1500
+_FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
+_WARM_UP_SHARE = 0.03
+_WEIGHT_DECAY = 0.05
+_GRADIENT_NORM = 1.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The user's say in training. ``None`` leaves the choice to the loop or the recipe."""
+
+    epochs: int | None
+    batch_size: int
+    learning_rate: float | None
+    show_progress: bool
+
+
+class _Updater:
+    """One phase with its optimiser."""
+
+    def __init__(self, phase: Phase, networks: nn.ModuleDict, peak_rate: float) -> None:
+        if unknown := set(phase.trains) - set(networks):
+            raise ValueError(
+                f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
+            )
+        self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
+        trained = nn.ModuleList(networks[name] for name in phase.trains)
+        self._parameters = [p for p in trained.parameters() if p.requires_grad]
+        self._optimizer = torch.optim.AdamW(
+            self._parameters, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+
+    def step(self, batch: Batch, progress: float) -> None:
+        """Update once. The rate rises briefly, then falls along a cosine as ``progress`` nears 1."""
+        share = min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
+        self._optimizer.param_groups[0]["lr"] = self._peak_rate * share
+        for name, network in self._networks.items():
+            if network.training != (name in self._phase.trains):
+                network.train(not network.training)
+        self._phase.loss(batch).backward(inputs=self._parameters)  # type: ignore[no-untyped-call]
+        nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+def train(
+    networks: nn.ModuleDict,
+    recipe: Recipe,
+    cache: QueryCache,
+    schedule: Schedule,
+    *,
+    query_rounds: list[Callable[[], None]],
+    validate: Callable[[], float],
+    max_checks: int,
+) -> None:
+    """Train ``networks``, and leave them in evaluation mode with the weights that validated best.
+
+    Args:
+        networks: What the recipe's phases train.
+        recipe: The method's description.
+        cache: The training examples.
+        schedule: The user's settings.
+        query_rounds: Calls that add more masks to the cache, spread over the first half of training.
+        validate: The held-out loss of the current weights.
+        max_checks: How often at most to call ``validate``.
+    """
+    n_batches = len(cache.plan_batches(schedule.batch_size))
+    default_epochs = min(max(math.ceil(_DEFAULT_STEPS / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    epochs = schedule.epochs or default_epochs
+    rate = schedule.learning_rate or recipe.learning_rate
+    updaters = [_Updater(phase, networks, rate) for phase in recipe.phases]
+    spacing = epochs / (2 * len(query_rounds) + 2)
+    rounds = [(int(spacing * i), call) for i, call in enumerate(query_rounds, start=1)]
+    checked = {math.ceil(epochs * (i + 1) / max_checks) - 1 for i in range(max_checks)}
+    patience = max(len(checked) // 2, 3)
+
+    best_loss, best_weights, setbacks = math.inf, None, 0
+    layout = "{l_bar}{bar}| {n:.1f}/{total} epochs [{elapsed}<{remaining}{postfix}]"
+    with tqdm(
+        desc="Training", total=epochs, bar_format=layout, disable=not schedule.show_progress
+    ) as bar:
+        for epoch in range(epochs):
+            while rounds and rounds[0][0] <= epoch:
+                rounds.pop(0)[1]()
+            batches = cache.plan_batches(schedule.batch_size, shuffle=True)
+            for i, rows in enumerate(batches):
+                batch = cache.batch(rows)
+                done = epoch + (i + 0.5) / len(batches)
+                for updater in updaters:
+                    updater.step(batch, done / epochs)
+                bar.update(done - bar.n)
+            networks.eval()
+            if not all(p.isfinite().all() for p in networks.parameters()):
+                raise FloatingPointError(
+                    f"The loss became NaN or infinite in epoch {epoch + 1}. Try a lower learning_rate."
+                )
+            if epoch not in checked:
+                continue
+            loss = validate()
+            bar.set_postfix_str(f"held-out loss {loss:.3g}", refresh=False)
+            if loss < best_loss:
+                best_loss, best_weights, setbacks = loss, copy.deepcopy(networks.state_dict()), 0
+            elif not rounds and (setbacks := setbacks + 1) >= patience:
+                break
+        bar.update(epochs - bar.n)
+    if best_weights is not None:
+        networks.load_state_dict(best_weights)

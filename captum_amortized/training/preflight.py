@@ -1,0 +1,35 @@
+"""Checks that the model can be explained at all, made before any time goes into training."""
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.fingerprint import is_half_precision, logits_differ
+from captum_amortized.models.oracle import Oracle
+
+N_CHECKED = 4
+
+
+def check_keeping_everything(oracle: Oracle, features: Features) -> None:
+    """Keeping every feature must give what the user's own call of the model gives."""
+    few = features.take(torch.arange(min(len(features), N_CHECKED)))
+    few = few.to(oracle.model.device_for(few))
+    kept, own = oracle.predict(few, few.valid), oracle.predict_plainly(few)
+    if logits_differ(own, kept, oracle.outputs, half=is_half_precision(oracle.model.dtype)):
+        raise ValueError(
+            "With every feature kept, the model does not reproduce its own output. It must give "
+            "the same answer for an example in any batch: look for randomness, a module in "
+            "training mode that forward_func hides, or statistics taken over the batch."
+        )
+
+
+def check_removal_matters(oracle: Oracle, features: Features, logits: Tensor) -> None:
+    """Removing every feature must change the output, at least for the most unusual examples."""
+    oddness = (logits - logits.median(dim=0).values).abs().sum(dim=1)
+    rows = oddness.topk(min(len(logits), N_CHECKED)).indices
+    emptied = oracle.predict(features, torch.zeros_like(features.valid[rows]), rows)
+    if torch.allclose(emptied, logits[rows], rtol=1e-6, atol=1e-7 * oracle.outputs.scale):
+        raise ValueError(
+            "Removing every feature does not change the model's output, so there is nothing to "
+            "explain. Check that the model uses its inputs, and that baselines differ from them."
+        )

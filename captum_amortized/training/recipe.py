@@ -1,0 +1,57 @@
+"""How a method tells the loop to train it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from captum_amortized.models.batch import Batch
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One update that is made on every batch, with an optimiser of its own.
+
+    Attributes:
+        loss: From a batch to the scalar to minimise.
+        trains: The names of the networks that it updates. The others are left as they are.
+    """
+
+    loss: Callable[[Batch], Tensor]
+    trains: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class MaskQueries:
+    """The masked inputs that the model is asked about. Its answers are cached and replayed.
+
+    Attributes:
+        draw: From a batch and a count ``n`` to ``(B, n, d)`` boolean masks of features to keep.
+        per_example: How many masks an example should get. With few examples and budget to spare,
+            each gets more.
+        rounds: In how many instalments masks are drawn, so that later ones can follow what the
+            method has learned. They are spread over the first half of training.
+    """
+
+    draw: Callable[[Batch, int], Tensor]
+    per_example: int = 8
+    rounds: int = 1
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the loop needs to know about a method.
+
+    Attributes:
+        phases: The updates, in the order in which they are made.
+        queries: The masked queries that fill ``batch.masks`` and ``batch.masked_outputs``.
+        validation_loss: What early stopping minimises on held-out inputs. It must compare the
+            explainer with the explained model, never with the method's own approximator. By
+            default the model is asked how good the explainer's top features are.
+        learning_rate: The peak rate of AdamW, unless the user gives another.
+    """
+
+    phases: Sequence[Phase]
+    queries: MaskQueries | None = None
+    validation_loss: Callable[[Batch], Tensor] | None = None
+    learning_rate: float = 2e-3
