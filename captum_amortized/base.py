@@ -3,11 +3,11 @@
 import copy
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NoReturn, TypeVar
+from typing import Any, ClassVar, Literal, NoReturn, TypeVar, cast
 
 import torch
 from captum.attr import Attribution
@@ -46,7 +46,14 @@ from captum_amortized.training.recipe import Recipe
 Explainer = TypeVar("Explainer", bound="AmortizedAttribution")
 Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _EXPLAIN_CHUNK = 2048
+
+
+def _logged(function: Function) -> Function:
+    """Captum's ``log_usage``, without losing the function's type."""
+    return cast(Function, log_usage()(function))
 
 
 class AmortizedAttribution(Attribution, ABC):
@@ -188,26 +195,22 @@ class AmortizedAttribution(Attribution, ABC):
         if max_queries is not None:
             max_queries = check_count("max_queries", max_queries, FEWEST_QUERIES)
         context = Context(baselines, feature_mask, additional_forward_args)
-        trainee = copy.copy(self)
-        with seeded(check_count("seed", seed, 0)), torch.inference_mode(False), torch.enable_grad():
+        seed = check_count("seed", seed, 0)
+        with seeded(seed):  # Reading a DataLoader draws random numbers.
             schema, corpus = learn_schema(self._model, inputs, context, feature_names)
-            material = fitting.Material(
-                self._model,
-                schema,
-                corpus,
-                format_labels(labels, corpus.size),
-                None
-                if validation is None
-                else schema.corpus(validation, context.for_other_rows(corpus.size)),
-                _start_from(init_from),
-            )
+            if validation is not None:
+                validation = schema.corpus(validation, context.for_other_rows(corpus.size))
+        labels, start = format_labels(labels, corpus.size), _start_from(init_from)
+        material = fitting.Material(self._model, schema, corpus, labels, validation, start)
+        trainee = copy.copy(self)
+        with seeded(seed), torch.inference_mode(False), torch.enable_grad():
             fitting.fit(trainee, material, schedule, max_queries)
         vars(self).update(vars(trainee))
         for doubt in self.report.warnings:
             warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
         return self
 
-    @log_usage()  # NoiseTunnel calls the function inside the outermost decorator.
+    @_logged  # NoiseTunnel calls the function inside the outermost decorator.
     def attribute(
         self,
         inputs: Inputs,

@@ -46,7 +46,7 @@ def score_features(
     *,
     predict: bool = False,
 ) -> Scored:
-    """Score in batches of like length. With ``predict``, run the model even if that is not needed."""
+    """Score in batches of like length. With ``predict``, run the model even where not needed."""
     device = oracle.model.device_for(features)
     scores = torch.zeros(features.valid.shape, device=features.device)
     batches = cut_batches(oracle.model.costs(features), batch_budget(device))

@@ -36,7 +36,7 @@ def relaxed_k_hot(logits: Tensor, valid: Tensor, k: int | float, temperature: fl
 
 
 def check_k_hot(k: int | float, n_features: int) -> None:
-    """Raise unless choosing ``k`` of ``n_features`` is a real choice, and one that fits in memory."""
+    """Raise unless choosing ``k`` of ``n_features`` is a real choice that fits in memory."""
     count = int(count_for(k, torch.ones(n_features, dtype=torch.bool)))
     if count >= n_features:
         raise ValueError(f"k={k} selects every feature, as no input has more than {n_features}.")

@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from captum.attr import visualization
 
 from captum_amortized.display.markup import explanation_html
 from captum_amortized.features.encoding import Text
 from captum_amortized.features.ranking import check_k, count_for
 from captum_amortized.features.spans import Span
-
-if TYPE_CHECKING:
-    from captum.attr.visualization import VisualizationDataRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +72,8 @@ class Explanation:
         """A self-contained fragment for a light or a dark page. All text in it is escaped."""
         return explanation_html(self)
 
-    def to_captum(self, true_label: object = "") -> "VisualizationDataRecord":
+    def to_captum(self, true_label: object = "") -> visualization.VisualizationDataRecord:
         """A record for Captum's ``visualize_text``, which neither escapes nor scales by itself."""
-        from captum.attr.visualization import VisualizationDataRecord
-
         confidence = self.value
         if (known := self.probabilities) is not None:
             confidence = max(known) if len(known) > 1 else max(known[0], 1 - known[0])
@@ -85,7 +81,7 @@ class Explanation:
         classes: list[Any] = [
             escape(str(x)) for x in (self.predicted_label or "", true_label, self.label)
         ]
-        return VisualizationDataRecord(
+        return visualization.VisualizationDataRecord(
             word_attributions=torch.tensor(self.scores)
             / (max(map(abs, self.scores), default=0) or 1),
             pred_prob=float("nan") if confidence is None else confidence,

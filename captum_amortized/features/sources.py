@@ -52,7 +52,7 @@ def read_texts(inputs: object) -> list[Text]:
 
 
 def _as_text(item: object, row: int) -> Text:
-    parts = list(item) if isinstance(item, tuple | list | np.ndarray) else [item]
+    parts: list[Any] = list(item) if isinstance(item, tuple | list | np.ndarray) else [item]
     if len(parts) == 2 and isinstance(parts[1], int | np.integer | Tensor):
         del parts[1]  # A label, as data sets give them.
     if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):

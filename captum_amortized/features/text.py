@@ -86,7 +86,7 @@ def captum_features(
     additional_forward_args: object,
     feature_mask: TensorOrTuple | None,
 ) -> TextFeatures:
-    """The features that Captum-style arguments describe; the encoder's rule fills what is absent."""
+    """The features that Captum-style arguments describe, with the encoder's as defaults."""
     args, _ = format_args(additional_forward_args, len(inputs[0]))
     if len(inputs) != 1 or len(args) > 3 or not all(isinstance(x, Tensor | None) for x in args):
         raise ValueError(
@@ -132,11 +132,19 @@ def foreign_granularity(encoder: TextEncoder, features: Features) -> str | None:
     rows = zip(features.inputs[0], features.groups[0], features.args[0].bool(), strict=True)
     for row_ids, row_groups, attended in rows:
         ids, mask = row_ids[attended].tolist(), (row_groups[attended] + 1).tolist()
-        if encoder.rebuild(ids, own) not in (None, mask):
-            for other in GRANULARITIES:
-                if encoder.rebuild(ids, other) == mask:
-                    return other
+        rebuilt = encoder.rebuild(ids, own)
+        if rebuilt is None or rebuilt == mask:
+            continue
+        for other in GRANULARITIES:
+            if encoder.rebuild(ids, other) == mask:
+                return other
+        if own != "token" and _one_token_each(mask) and not _one_token_each(rebuilt):
+            return "token"
     return None
+
+
+def _one_token_each(mask: list[int]) -> bool:
+    return max(mask) == len(mask) - mask.count(0)
 
 
 def _rebuild_mask(encoder: TextEncoder, ids: Tensor, attention: Tensor) -> Tensor:

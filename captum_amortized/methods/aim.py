@@ -74,7 +74,7 @@ class AIM(AmortizedAttribution):
     def recipe(self) -> Recipe:
         return Recipe(
             phases=[Phase(self._loss, trains=("explainer", "selector", "approximator"))],
-            queries=MaskQueries(self._draw_masks, rounds=_ROUNDS),
+            queries=MaskQueries(self._draw_masks, per_example=4, rounds=_ROUNDS),
             validation_loss=lambda batch: self._imitation(
                 batch, self._weights(batch), batch.masks.float()
             ),

@@ -1,8 +1,11 @@
 """FastSHAP: Jethani et al., "FastSHAP: Real-Time Shapley Value Estimation", ICLR 2022."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
+from captum_amortized.errors import check_number
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import shapley_masks
 from captum_amortized.training import Batch, MaskQueries, Phase, Recipe
@@ -16,11 +19,29 @@ class FastSHAP(AmortizedAttribution):
     no surrogate stands in for it. An input's scores sum to the log-odds of the whole input less
     those of the empty one.
 
-    The arguments are those of :class:`AmortizedAttribution`.
+    Args:
+        forward_func: As for :class:`AmortizedAttribution`.
+        tokenizer: Likewise.
+        backbone: Likewise.
+        output: Likewise.
+        efficiency_penalty: The weight of the squared amount by which the network's values miss
+            that sum before they are normalised. Shapley values minimise the loss at any weight.
     """
 
     score_kind = "additive"
     is_class_specific = True
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        efficiency_penalty: float = 0.1,
+    ) -> None:
+        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        self.efficiency_penalty = check_number("efficiency_penalty", efficiency_penalty)
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         return {"explainer": factory.scorer(self.outputs.n_classes, use_output=True)}
@@ -28,25 +49,32 @@ class FastSHAP(AmortizedAttribution):
     def recipe(self) -> Recipe:
         return Recipe(
             phases=[Phase(self._loss, trains=("explainer",))],
-            queries=MaskQueries(lambda batch, n: shapley_masks(batch.valid, n)),
-            validation_loss=self._loss,
+            queries=MaskQueries(lambda batch, n: shapley_masks(batch.valid, n), per_example=4),
+            validation_loss=lambda batch: self._kernel_error(batch, self.score(batch)),
         )
 
     def score(self, batch: Batch) -> Tensor:
+        return self._values_and_gap(batch)[0]
+
+    def _values_and_gap(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The values after additive efficient normalisation, and the gap that it shared out."""
         values: Tensor = self.networks["explainer"](batch) * self.outputs.scale
         if self.outputs.is_exclusive and self.outputs.n_classes == 2:
             values = values - values.flip(2)  # What speaks for one class speaks against the other.
-        # Additive efficient normalisation: share out evenly what the values fail to add up to.
-        gap = self._gain(batch.outputs[:, None], batch) - values.sum(dim=1, keepdim=True)
+        gap = self._gain(batch, batch.outputs[:, None]) - values.sum(dim=1, keepdim=True)
         shares = batch.valid / batch.valid.sum(dim=1, keepdim=True).clamp(min=1)
-        return values + shares[..., None] * gap
+        return values + shares[..., None] * gap, gap
 
-    def _gain(self, logits: Tensor, batch: Batch) -> Tensor:
+    def _gain(self, batch: Batch, logits: Tensor) -> Tensor:
         """v(S) - v({}) for ``(B, m, C)`` logits."""
         return self.outputs.log_odds(logits) - self.outputs.log_odds(batch.empty_outputs)[:, None]
 
-    def _loss(self, batch: Batch) -> Tensor:
+    def _kernel_error(self, batch: Batch, values: Tensor) -> Tensor:
         """The mean of (v(S) - v({}) - sum of the values in S)^2, with S from the Shapley kernel."""
-        explained = batch.masks.float() @ self.score(batch)
-        residuals = self._gain(batch.masked_outputs, batch) - explained
+        residuals = self._gain(batch, batch.masked_outputs) - batch.masks.float() @ values
         return (residuals / self.outputs.scale).square().mean()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        values, gap = self._values_and_gap(batch)
+        inefficiency = (gap / self.outputs.scale).square().mean()
+        return self._kernel_error(batch, values) + self.efficiency_penalty * inefficiency

@@ -12,6 +12,8 @@ from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import check_k_hot, relaxed_k_hot
 from captum_amortized.training import Batch, Phase, Recipe
 
+_PRETRAINING = 0.5
+
 
 class L2X(AmortizedAttribution):
     """The ``k`` features that say most about the model's prediction.
@@ -21,6 +23,7 @@ class L2X(AmortizedAttribution):
     between selection and output. The model is never asked about masked inputs while they train.
 
     Scores are selection probabilities, which sum to one. ``target`` cannot change them.
+    The paper's original is ``use_output=False, debias=None``.
 
     Args:
         forward_func: As for :class:`AmortizedAttribution`.
@@ -29,7 +32,11 @@ class L2X(AmortizedAttribution):
         output: Likewise.
         k: How many features to select: a count, or a share of each example's.
         temperature: Of the Gumbel-softmax draws.
-        use_output: Whether the explainer sees the model's prediction. The paper's does not.
+        use_output: Whether the explainer sees the model's prediction.
+        debias: ``"pretraining"`` trains the approximator first, on random selections, and then
+            freezes it, so that the two cannot agree on a code that hides the prediction in the
+            mask (Bai et al., "Why Attentions May Not Be Interpretable?", KDD 2021). ``None``
+            trains them together.
     """
 
     score_kind = "selection"
@@ -45,12 +52,14 @@ class L2X(AmortizedAttribution):
         k: int | float = 0.2,
         temperature: float = 0.5,
         use_output: bool = True,
+        debias: str | None = "pretraining",
     ) -> None:
         super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
         check_choice("use_output", use_output, (True, False))
+        check_choice("debias", debias, (None, "pretraining"))
         self.k = check_k(k)
         self.temperature = check_number("temperature", temperature, positive=True)
-        self.use_output = use_output
+        self.use_output, self.debias = use_output, debias
 
     @property
     def report_k(self) -> int | float:
@@ -64,7 +73,14 @@ class L2X(AmortizedAttribution):
         }
 
     def recipe(self) -> Recipe:
-        return Recipe(phases=[Phase(self._loss, trains=("explainer", "approximator"))])
+        if self.debias is None:
+            return Recipe([Phase(self._loss, trains=("explainer", "approximator"))])
+        return Recipe(
+            [
+                Phase(self._random_loss, trains=("approximator",), span=(0, _PRETRAINING)),
+                Phase(self._loss, trains=("explainer",), span=(_PRETRAINING, 1)),
+            ]
+        )
 
     def score(self, batch: Batch) -> Tensor:
         return self._logits(batch).masked_fill(~batch.valid, -torch.inf).softmax(dim=1)
@@ -74,7 +90,13 @@ class L2X(AmortizedAttribution):
         return logits[..., 0]
 
     def _loss(self, batch: Batch) -> Tensor:
+        return self._selection_loss(batch, self._logits(batch))
+
+    def _random_loss(self, batch: Batch) -> Tensor:
+        return self._selection_loss(batch, torch.zeros_like(batch.valid, dtype=torch.float))
+
+    def _selection_loss(self, batch: Batch, logits: Tensor) -> Tensor:
         """The cross-entropy from the model's output to the approximator's, given a selection."""
-        selection = relaxed_k_hot(self._logits(batch), batch.valid, self.k, self.temperature)
+        selection = relaxed_k_hot(logits, batch.valid, self.k, self.temperature)
         guess = self.networks["approximator"](batch, selection)
         return self.outputs.loss(guess, batch.outputs).mean()

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.features.encoding import DELETED
@@ -18,16 +19,18 @@ class HuggingFaceRunner:
     """Runs a model, which may be wrapped by PEFT, on ids in which some tokens are deleted."""
 
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
-        inner = next(filter(is_hugging_face, model.modules()), None)
+        inner: Any = next(filter(is_hugging_face, model.modules()), None)
         if inner is None:
             raise TypeError(
                 "model must be a Hugging Face sequence classifier or pipeline; "
                 f"got {type(model).__name__}."
             )
         self.model = model
-        self.inner: Any = inner
+        self.inner = inner
         self.config = self.inner.config.get_text_config()
         self._parameters = inspect.signature(self.inner.forward).parameters
+        adapter = getattr(model, "active_peft_config", None)
+        self._n_prompt_tokens: int = getattr(adapter, "num_virtual_tokens", None) or 0
         pad_id = getattr(self.config, "pad_token_id", None)
         # A decoder finds each row's last token through config.pad_token_id, so it needs one.
         self._lacks_pad = pad_id is None
@@ -52,8 +55,7 @@ class HuggingFaceRunner:
             getattr(self.inner.base_model, "embeddings", None), "position_embeddings", None
         )
         reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from the pad id plus one.
-        prompt = getattr(getattr(self.model, "active_peft_config", None), "num_virtual_tokens", 0)
-        return int(limit - (0 if reserved is None else reserved + 1) - (prompt or 0))
+        return int(limit - (0 if reserved is None else reserved + 1) - self._n_prompt_tokens)
 
     def __call__(
         self,
@@ -105,28 +107,26 @@ class HuggingFaceRunner:
         embeddings: Tensor | None,
         layers: Sequence[int],
     ) -> tuple[Tensor, list[Tensor]]:
-        """BART refuses a batch whose rows hold different numbers of end tokens."""
-        if self.config.is_encoder_decoder:
-            ends = (inputs["input_ids"] == self.config.eos_token_id).sum(dim=1)
-            if (ends != ends[0]).any():
-                groups = [(ends == count).nonzero()[:, 0] for count in ends.unique()]
-                logits, states = zip(
-                    *(
-                        self._call(
-                            model,
-                            {name: x[rows] for name, x in inputs.items()},
-                            None if embeddings is None else embeddings[rows],
-                            layers,
-                        )
-                        for rows in groups
-                    ),
-                    strict=True,
-                )
-                back = torch.cat(groups).argsort()
-                return torch.cat(logits)[back], [
-                    torch.cat(x)[back] for x in zip(*states, strict=True)
-                ]
-        return self._call(model, inputs, embeddings, layers)
+        """Call the model once for each group of rows that it can read together."""
+        ids, lengths = inputs["input_ids"], inputs["attention_mask"].sum(dim=1)
+        if self._n_prompt_tokens:  # PEFT passes embeddings, so a decoder pools the last column.
+            keys = lengths
+        elif self.config.is_encoder_decoder:  # BART wants as many end tokens in every row.
+            keys = (ids == self.config.eos_token_id).sum(dim=1)
+        else:
+            return self._call(model, inputs, embeddings, layers)
+        groups = [(keys == key).nonzero()[:, 0] for key in keys.unique()]
+        logits, states = [], []
+        for rows in groups:
+            width = int(lengths[rows].max()) if self._n_prompt_tokens else ids.shape[1]
+            part = {name: x[rows, :width] for name, x in inputs.items()}
+            result = self._call(
+                model, part, None if embeddings is None else embeddings[rows, :width], layers
+            )
+            logits.append(result[0])
+            states.append([F.pad(x, (0, 0, 0, ids.shape[1] - width)) for x in result[1]])
+        back = torch.cat(groups).argsort()
+        return torch.cat(logits)[back], [torch.cat(x)[back] for x in zip(*states, strict=True)]
 
     def _call(
         self,

@@ -122,9 +122,9 @@ class ExplainedModel:
         return result
 
     def run_plainly(self, features: Features) -> Tensor:
-        """The outputs as the user would get them, by a route that shares little with ``run``."""
-        flipped = features.take(torch.arange(len(features)).flip(0))
-        return self.run(flipped, flipped.inputs).flip(0)
+        """The outputs as the user would get them, here in two smaller batches."""
+        halves = map(features.take, torch.arange(len(features)).chunk(2))
+        return torch.cat([self.run(half, half.inputs).reshape(len(half), -1) for half in halves])
 
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The outputs, and ``(B, d, H)`` hidden states of the given layers, in one call."""

@@ -89,8 +89,8 @@ def draw_blueprint(oracle: Oracle, backbone: str | nn.Module, features: Features
 
 
 def _spread_layers(n_layers: int) -> tuple[int, ...]:
-    """The embeddings, and four layers from a third to five sixths of the way up."""
-    return tuple(sorted({0, *(max(round(n_layers * sixths / 6), 1) for sixths in (2, 3, 4, 5))}))
+    """The embeddings, and four layers from half way up to the top."""
+    return tuple(sorted({0, *(max(round(n_layers * sixths / 6), 1) for sixths in (3, 4, 5, 6))}))
 
 
 def _layout(features: Features) -> str:

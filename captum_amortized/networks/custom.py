@@ -35,7 +35,7 @@ def measure_width(module: nn.Module, features: Features) -> int:
 
 
 def _per_feature(module: nn.Module, features: Features) -> Tensor:
-    vectors = module(*features.inputs)
+    vectors: Tensor = module(*features.inputs)
     shape = tuple(vectors.shape) if isinstance(vectors, Tensor) else ()
     if len(features.inputs) == 1 and shape[:-1] == features.inputs[0].shape:
         return features.pool((vectors.float(),))

@@ -26,13 +26,17 @@ class FrozenVectors(nn.Module):
         super().__init__()
         self.contextual = contextual
         self.project = nn.Linear(in_width, WIDTH)
+        # Adam moves every weight at one pace, so a wide layer would race ahead of the others.
+        self.damping = min((2 * WIDTH / in_width) ** 0.5, 1.0)
+        with torch.no_grad():
+            self.project.weight /= self.damping
 
     def forward(self, batch: Batch) -> Tensor:
         vectors = batch.states if self.contextual else batch.embeddings
         if self.training:
             # One draw for all of an example's features: one each would cost more than the layer.
             vectors = vectors * F.dropout(torch.ones_like(vectors[:, :1]), _DROPOUT)
-        return F.gelu(self.project(vectors))
+        return F.gelu(self.project(vectors) * self.damping)
 
 
 class LearnedVectors(nn.Module):

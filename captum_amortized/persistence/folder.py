@@ -37,7 +37,12 @@ def write_folder(
     folder.mkdir(parents=True, exist_ok=True)
     earlier = _read_settings(folder).get("weights") if (folder / SETTINGS_FILE).exists() else None
     _replace(folder / weights_name, weights)
-    _replace(folder / SETTINGS_FILE, document.encode())
+    try:
+        _replace(folder / SETTINGS_FILE, document.encode())
+    except OSError:
+        if earlier != weights_name:
+            (folder / weights_name).unlink()
+        raise
     if earlier != weights_name and _WEIGHTS_FILE.fullmatch(str(earlier)):
         (folder / str(earlier)).unlink(missing_ok=True)
     card_path = folder / _CARD_FILE

@@ -119,7 +119,7 @@ class SavedExplainer:
         name = self.blueprint.backbone
         if (name == "custom") != isinstance(given, nn.Module):
             raise ValueError(
-                f"{self.folder} was fitted with a module of your own; pass one like it as backbone=."
+                f"{self.folder} was fitted with your own module; pass one like it as backbone=."
                 if name == "custom"
                 else f"{self.folder} was fitted with backbone={name!r}, and takes no other."
             )
@@ -127,7 +127,7 @@ class SavedExplainer:
 
     def wrap(self, forward_func: Any, tokenizer: Any) -> ExplainedModel:
         """Wrap a model by the saved rule for features and removal."""
-        with self._reading(KeyError):
+        with self._reading((KeyError,)):
             return restore_model(self._settings["schema"], forward_func, tokenizer)
 
     def state_for(self, model: ExplainedModel) -> FittedState:
@@ -171,10 +171,12 @@ class SavedExplainer:
         return {name: x for (owner, _, name), x in split if owner == part}
 
     @contextmanager
-    def _reading(self, *errors: type[Exception]) -> Iterator[None]:
+    def _reading(
+        self, errors: tuple[type[Exception], ...] = (KeyError, TypeError, AttributeError)
+    ) -> Iterator[None]:
         try:
             yield
-        except errors or (KeyError, TypeError, AttributeError) as error:
+        except errors as error:
             raise ValueError(
                 f"{self.folder / SETTINGS_FILE} is damaged: an entry is missing or wrong ({error})."
             ) from error

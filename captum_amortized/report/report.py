@@ -63,7 +63,7 @@ class Report(Quality):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
         """The inverse of :meth:`to_dict`."""
-        rebuilt = {
+        rebuilt: dict[str, Any] = {
             "random": _quality(values["random"]),
             "per_class": {label: _quality(x) for label, x in values["per_class"].items()},
             "rare_classes": tuple(values["rare_classes"]),
@@ -120,4 +120,7 @@ def _beside_random(quality: Quality, name: str) -> str:
 
 
 def _quality(values: dict[str, Any] | None) -> Quality | None:
-    return None if values is None else Quality(**values | {"random": _quality(values["random"])})
+    if values is None:
+        return None
+    rebuilt: dict[str, Any] = {"random": _quality(values["random"])}
+    return Quality(**values | rebuilt)

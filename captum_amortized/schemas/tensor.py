@@ -154,8 +154,9 @@ class TensorSchema(Schema):
                 f"{_listed(shapes)}. The first dimension of each input must be the batch."
             )
         if tuple(x.is_floating_point() for x in inputs) != self.floating:
+            kinds = ["floats" if floating else "integers" for floating in self.floating]
             raise TypeError(
-                f"This explainer was fitted on {_listed(['floats' if f else 'integers' for f in self.floating])}; "
+                f"This explainer was fitted on {_listed(kinds)}; "
                 f"got {_listed([x.dtype for x in inputs])}. Ids are never rounded: NoiseTunnel and "
                 "the default perturbation of sensitivity_max add noise to them, so give "
                 "sensitivity_max a perturb_func that returns ids, or explain their embeddings."

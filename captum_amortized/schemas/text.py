@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from captum_amortized.features.arguments import TensorOrTuple
 from captum_amortized.features.core import Features, Tensors
 from captum_amortized.features.encoding import Text
 from captum_amortized.features.sources import chunks, iter_texts, read_texts
@@ -42,11 +43,7 @@ class TextSchema(Schema):
                 f"This explainer was fitted with removal={self._encoder.removal!r}, and these "
                 "baselines stand for something else. Pass batch.baselines, or leave them out."
             )
-        # A mask with fewer rows than the inputs comes with perturbed copies of them, whose ids no
-        # longer say where the words were. The originals were checked in the call before.
-        first = mask[0] if isinstance(mask, tuple) else mask
-        perturbed = first is not None and len(first) != len(features) and bool((first == 0).any())
-        if first is not None and not perturbed:
+        if mask is not None and not _are_perturbed_copies(features, mask):
             other = foreign_granularity(self._encoder, features)
             if other is not None:
                 raise ValueError(
@@ -102,6 +99,18 @@ class TextSchema(Schema):
             }
 
         return Chunk(batch_features(batch), describe, torch.tensor(batch.truncated))
+
+
+def _are_perturbed_copies(features: Features, mask: TensorOrTuple) -> bool:
+    """Whether ``sensitivity_max`` has repeated the inputs and not their ``batch.feature_mask``.
+
+    The ids then no longer say where the words were. The originals were checked in the call before.
+    """
+    ids = mask[0] if isinstance(mask, tuple) else mask
+    if ids.dim() != 2 or len(ids) == len(features):
+        return False
+    repeated = ids.repeat_interleave(len(features) // len(ids), dim=0).to(features.device)
+    return torch.equal(repeated.long(), features.groups[0] + 1)
 
 
 def _refuse(context: Context) -> None:

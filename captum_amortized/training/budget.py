@@ -50,7 +50,7 @@ class Budget:
         return cls(max_queries, masks, recipe.validation_loss is None)
 
     def pool_size(self, sample: Features, state_width: int) -> int:
-        """How many examples are worth preparing: twice as many as can be trained on, if they fit."""
+        """How many examples to prepare: twice as many as can be trained on, if they fit."""
         elements = sum(x[0].numel() * x.element_size() for x in sample.inputs)
         per_row = (x for x in (*sample.baselines, *sample.groups) if len(x) > 1)
         elements += sum(x[0].numel() * x.element_size() for x in per_row)

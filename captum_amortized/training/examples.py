@@ -65,7 +65,7 @@ def format_labels(labels: Any, size: int) -> Tensor | None:
 def read_across_classes(
     pool: Examples, oracle: Oracle, layers: tuple[int, ...], queries: int, masks_each: int
 ) -> tuple[Examples, Reading]:
-    """Read as many examples as ``queries`` pays for, with ``masks_each`` more queries kept for each.
+    """Read as many examples as ``queries`` pays for, leaving ``masks_each`` more for each.
 
     If some class is predicted for less than half of its fair share of them, the rest of the pool
     is screened too, and the examples are taken from each class in turn.

@@ -39,6 +39,8 @@ from captum_amortized.training.recipe import MaskQueries, Recipe
 _SAMPLE_SIZE = 256
 _N_OUTPUTS_SEEN = 32
 _FREE_CHECKS = 20
+# A head on the model's own vectors has less to learn than a network that starts from nothing.
+_HEAD_STEPS, _SCRATCH_STEPS = 600, 2500
 
 
 class Method(Protocol):
@@ -218,6 +220,7 @@ def _train(
         query_rounds=rounds,
         validate=partial(_validate, method, recipe, oracle, held_cache, schedule.batch_size),
         max_checks=JUDGED_CHECKS if budget.judged else _FREE_CHECKS,
+        default_steps=_HEAD_STEPS if state.blueprint.layout == "embeddings" else _SCRATCH_STEPS,
     )
     return trained
 
@@ -257,7 +260,7 @@ def _validate(
 
 @contextmanager
 def _counting(oracle: Oracle, title: str, expected: int, schedule: Schedule) -> Iterator[None]:
-    """Show a bar of the oracle's queries. Batches run longest first, so it errs on the slow side."""
+    """Show a bar of the oracle's queries. Long ones go first, so its estimate errs high."""
     silent = oracle.on_queries
     with tqdm(
         desc=title, total=expected, unit=" queries", leave=None, disable=not schedule.show_progress

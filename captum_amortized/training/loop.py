@@ -13,8 +13,6 @@ from captum_amortized.models.batch import Batch
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.recipe import Phase, Recipe
 
-# Without a given number of epochs, training aims at this many updates, within these bounds.
-_DEFAULT_STEPS = 1500
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
 _WARM_UP_SHARE = 0.03
 _WEIGHT_DECAY = 0.05
@@ -47,13 +45,17 @@ class _Updater:
         )
 
     def step(self, batch: Batch, progress: float) -> None:
-        """Update once. The rate rises briefly, then falls along a cosine as ``progress`` nears 1."""
+        """Update once. Over the phase's span, the rate rises briefly and falls along a cosine."""
+        start, stop = self._phase.span
+        if not start <= progress < stop:
+            return
+        progress = (progress - start) / (stop - start)
         share = min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
         self._optimizer.param_groups[0]["lr"] = self._peak_rate * share
         for name, network in self._networks.items():
             if network.training != (name in self._phase.trains):
                 network.train(not network.training)
-        self._phase.loss(batch).backward(inputs=self._parameters)  # type: ignore[no-untyped-call]
+        self._phase.loss(batch).backward(inputs=self._parameters)
         nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -68,6 +70,7 @@ def train(
     query_rounds: list[Callable[[], None]],
     validate: Callable[[], float],
     max_checks: int,
+    default_steps: int,
 ) -> None:
     """Train ``networks``, and leave them in evaluation mode with the weights that validated best.
 
@@ -76,18 +79,22 @@ def train(
         recipe: The method's description.
         cache: The training examples.
         schedule: The user's settings.
-        query_rounds: Calls that add more masks to the cache, spread over the first half of training.
+        query_rounds: Calls that add masks to the cache, spread over the first half of training.
         validate: The held-out loss of the current weights.
         max_checks: How often at most to call ``validate``.
+        default_steps: How many updates to aim at, if the user has set no number of epochs.
     """
     n_batches = len(cache.plan_batches(schedule.batch_size))
-    default_epochs = min(max(math.ceil(_DEFAULT_STEPS / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    default_epochs = min(max(math.ceil(default_steps / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
     epochs = schedule.epochs or default_epochs
     rate = schedule.learning_rate or recipe.learning_rate
     updaters = [_Updater(phase, networks, rate) for phase in recipe.phases]
     spacing = epochs / (2 * len(query_rounds) + 2)
     rounds = [(int(spacing * i), call) for i, call in enumerate(query_rounds, start=1)]
-    checked = {math.ceil(epochs * (i + 1) / max_checks) - 1 for i in range(max_checks)}
+    skipped = int(epochs * max(phase.span[0] for phase in recipe.phases))
+    checked = {
+        skipped + ((epochs - skipped) * i - 1) // max_checks for i in range(1, max_checks + 1)
+    }
     patience = max(len(checked) // 2, 3)
 
     best_loss, best_weights, setbacks = math.inf, None, 0
@@ -108,7 +115,7 @@ def train(
             networks.eval()
             if not all(p.isfinite().all() for p in networks.parameters()):
                 raise FloatingPointError(
-                    f"The loss became NaN or infinite in epoch {epoch + 1}. Try a lower learning_rate."
+                    f"The loss became NaN in epoch {epoch + 1}. Try a lower learning_rate."
                 )
             if epoch not in checked:
                 continue

@@ -9,7 +9,7 @@ import torch
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's global generators, which dropout and initialisation use, then restore them."""
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
         torch.default_generator.manual_seed(seed)
         if gpus:

@@ -15,10 +15,12 @@ class Phase:
     Attributes:
         loss: From a batch to the scalar to minimise.
         trains: The names of the networks that it updates. The others are left as they are.
+        span: The part of training in which it runs, as shares of the whole.
     """
 
     loss: Callable[[Batch], Tensor]
     trains: tuple[str, ...]
+    span: tuple[float, float] = (0.0, 1.0)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,35 @@
+# Every target sets up what it needs in .venv, at the tested versions in constraints.txt.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint docs benchmarks
+
+demo: $(VENV)/installed
+	$(BIN)/python -m captum_amortized.demo
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest
+
+lint: $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+docs: $(VENV)/installed-docs
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
+
+benchmarks: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks.sst2
+	$(BIN)/python -m benchmarks.shapley
+	$(BIN)/python -m benchmarks.tables
+
+$(VENV)/installed: setup.cfg constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-%: $(VENV)/installed
+	$(INSTALL) '.[$*]'
+	touch $@

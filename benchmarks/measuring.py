@@ -1,0 +1,55 @@
+"""Times, intervals and the record of a run."""
+
+import json
+import os
+import platform
+import time
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+RESULTS = Path(__file__).parent / "results"
+
+
+def seconds(call: Callable[[], object]) -> float:
+    """How long one call takes."""
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def mean_with_interval(values: list[float]) -> list[float]:
+    """The mean and its 95% bootstrap interval. Lists of one length share their resamples."""
+    array = np.asarray(values)
+    resamples = np.random.default_rng(0).integers(len(array), size=(5000, len(array)))
+    return [
+        float(array.mean()),
+        *np.percentile(array[resamples].mean(axis=1), [2.5, 97.5]).tolist(),
+    ]
+
+
+def machine() -> str:
+    """The hardware and the versions that figures were measured with."""
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "captum"))
+    processor = names[0] if names else platform.processor()
+    return f"{torch.get_num_threads()} threads on {os.cpu_count()} cores of {processor}; {versions}"
+
+
+def read_results(name: str) -> dict[str, Any]:
+    """A benchmark's results so far."""
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def write_results(name: str, results: dict[str, Any]) -> None:
+    """Record a benchmark's results, with one line for each row."""
+    RESULTS.mkdir(exist_ok=True)
+    lines = (f" {json.dumps(key)}: {json.dumps(value)}" for key, value in results.items())
+    (RESULTS / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,0 +1,131 @@
+"""The SST-2 protocol: this package's explainers beside Captum's, on DistilBERT.
+
+Each row runs in a fresh process, which measures P for itself and has its own peak memory.
+"""
+
+import argparse
+import random
+import resource
+import statistics
+import sys
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from benchmarks import data
+from benchmarks.measuring import machine, read_results, seconds, write_results
+from benchmarks.peers import PEERS, cached_scores
+from captum_amortized import AIM, L2X, FastSHAP, TextClassifier, metrics
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+OURS = {"L2X": L2X, "AIM": AIM, "FastSHAP": FastSHAP}
+N_SENTENCES = 200
+METRICS = (metrics.post_hoc_accuracy, metrics.sufficiency, metrics.comprehensiveness)
+
+_BATCH_SIZE = 32
+_TIMING_ROUNDS = 5
+_SLOW_PEERS_TIMED_ON_EVERY = 10
+
+
+@torch.inference_mode()
+def predict_plainly(classifier: TextClassifier, texts: list[str]) -> None:
+    """What P measures: transformers alone, tokenizing included, in batches sorted by length."""
+    tokenizer = classifier.tokenizer
+    encoded = sorted(tokenizer(texts)["input_ids"], key=len)
+    for start in range(0, len(encoded), _BATCH_SIZE):
+        batch = {"input_ids": encoded[start : start + _BATCH_SIZE]}
+        classifier.model(**tokenizer.pad(batch, return_tensors="pt"))
+
+
+def time_beside_p(
+    classifier: TextClassifier, texts: list[str], call: Callable[[], object], n: int, rounds: int
+) -> dict[str, float]:
+    """The time per text of a call on ``n`` texts, taking turns with the measurement of P."""
+    plain = partial(predict_plainly, classifier, texts)
+    p_times, times = [seconds(plain) / len(texts)], []
+    for _ in range(rounds):
+        times.append(seconds(call) / n)
+        p_times.append(seconds(plain) / len(texts))
+    p, own = statistics.median(p_times), statistics.median(times)
+    return {"p_ms": round(1000 * p, 2), "time_in_p": round(own / p, 3)}
+
+
+def faithfulness(
+    classifier: TextClassifier, texts: list[str], scores: list[Any]
+) -> dict[str, list[float]]:
+    """Each metric for each text, at the top 20% of its words."""
+    batch = classifier.encode(texts)
+    rows = zip(scores, batch.feature_mask, strict=True)
+    attributions = torch.stack([torch.tensor([0.0, *words])[groups] for words, groups in rows])
+    context = {
+        "baselines": batch.baselines,
+        "feature_mask": batch.feature_mask,
+        "additional_forward_args": batch.additional_forward_args,
+    }
+    values = (
+        metric(classifier, batch.input_ids, attributions, k=0.2, **context) for metric in METRICS
+    )
+    return {
+        metric.__name__: [round(x, 3) for x in found.tolist()]
+        for metric, found in zip(METRICS, values, strict=True)
+    }
+
+
+def measure_row(name: str, split: str) -> dict[str, Any]:
+    """One method's quality and cost."""
+    model = AutoModelForSequenceClassification.from_pretrained(MODEL).requires_grad_(False)
+    classifier = TextClassifier(model, AutoTokenizer.from_pretrained(MODEL))
+    whole_split = data.sst2(split)
+    texts = random.Random(0).sample(whole_split, N_SENTENCES)
+    predict_plainly(classifier, texts[:_BATCH_SIZE])
+    if name in PEERS:
+        scores = cached_scores(name, classifier, texts)
+        step = 1 if name in ("Random", "InputXGradient") else _SLOW_PEERS_TIMED_ON_EVERY
+        timed = sorted(texts, key=len)[step // 2 :: step]
+        row = time_beside_p(
+            classifier, texts, partial(PEERS[name], classifier, timed), len(timed), 1
+        )
+        return row | faithfulness(classifier, texts, scores)
+
+    explainer = OURS[name](classifier).fit(data.sst2("train"))
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    row = time_beside_p(
+        classifier, texts, partial(explainer.explain, texts), len(texts), _TIMING_ROUNDS
+    )
+    report, everything = explainer.report, explainer.evaluate(whole_split)
+    fit = {
+        "seconds": round(report.seconds),
+        "time_in_p": round(1000 * report.seconds / row["p_ms"]),
+        "queries": report.queries,
+        "sentences": report.n_trained,
+        "peak_gb": round(peak / 1e9, 2),
+    }
+    whole = {metric.__name__: round(getattr(everything, metric.__name__), 4) for metric in METRICS}
+    scores = [explanation.scores for explanation in explainer.explain(texts)]
+    return row | {"fit": fit, "whole_split": whole} | faithfulness(classifier, texts, scores)
+
+
+def main() -> None:
+    """Measure the rows asked for, and keep the others as they were."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    options = parser.parse_args()
+    name = f"sst2_{options.split}"
+    for row in options.rows:
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            measured = process.submit(measure_row, row, options.split).result()
+        write_results(name, read_results(name) | {"machine": machine(), row: measured})
+        means = (f"{m.__name__} {statistics.mean(measured[m.__name__]):.3f}" for m in METRICS)
+        print(f"{row}: {', '.join(means)}, {measured['time_in_p']} P", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+import warnings
+
+import torch
+
+from captum_amortized import AIM, L2X, FaithfulnessWarning, FastSHAP
+
+METHODS = [AIM, FastSHAP, L2X]
+
+WEIGHTS = torch.tensor(
+    [[1.0, 0.0, -1.0], [0.0, 2.0, 0.0], [-1.5, 0.0, 0.5], [0.0, 0.0, 0.0], [0.5, -1.0, 1.0]]
+)
+
+
+def linear(x):
+    """Five features, three classes."""
+    return x @ WEIGHTS
+
+
+def rows(n, *shape, seed=0):
+    return torch.randn(n, *(shape or (5,)), generator=torch.Generator().manual_seed(seed))
+
+
+def quick_fit(explainer, inputs, **options):
+    """A fit that is too short to be good, for tests of everything but quality."""
+    options = {"epochs": 2, "max_queries": 600, "show_progress": False} | options
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FaithfulnessWarning)
+        return explainer.fit(inputs, **options)
+
+
+def context_of(batch):
+    return {
+        "baselines": batch.baselines,
+        "feature_mask": batch.feature_mask,
+        "additional_forward_args": batch.additional_forward_args,
+    }
+
+
+class Counting:
+    """A model that counts the examples it is run on."""
+
+    def __init__(self, model):
+        self.model, self.examples = model, 0
+
+    def __call__(self, *inputs):
+        self.examples += len(inputs[0])
+        return self.model(*inputs)
+
+
+def count_examples(module):
+    """A list that receives the size of each batch that a Hugging Face model is run on."""
+    sizes = []
+    module.register_forward_hook(lambda _module, _inputs, result: sizes.append(len(result.logits)))
+    return sizes
+
+
+def correlation(first, second):
+    return float(torch.corrcoef(torch.stack([first.flatten(), second.flatten()]))[0, 1])
