@@ -4,13 +4,15 @@ import json
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+
+from captum_amortized.metrics.removal import remove_and_ask
 
 RESULTS = Path(__file__).parent / "results"
 
@@ -22,7 +24,7 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def mean_with_interval(values: list[float]) -> list[float]:
+def mean_with_interval(values: Sequence[float]) -> list[float]:
     """The mean and its 95% bootstrap interval. Lists of one length share their resamples."""
     array = np.asarray(values)
     resamples = np.random.default_rng(0).integers(len(array), size=(5000, len(array)))
@@ -30,6 +32,19 @@ def mean_with_interval(values: list[float]) -> list[float]:
         float(array.mean()),
         *np.percentile(array[resamples].mean(axis=1), [2.5, 97.5]).tolist(),
     ]
+
+
+def unselected_accuracy(*arguments: Any, **keywords: Any) -> torch.Tensor:
+    """Post-hoc accuracy's counterpart: 1 where the prediction survives without the top features."""
+    unset = (
+        "target",
+        "additional_forward_args",
+        "feature_mask",
+        "output",
+        "max_examples_per_batch",
+    )
+    keywords = dict.fromkeys(unset) | {"reduce": "mean"} | keywords
+    return remove_and_ask(*arguments, keep_top=False, **keywords).agreement()
 
 
 def machine() -> str:

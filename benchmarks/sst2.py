@@ -18,7 +18,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks import data
-from benchmarks.measuring import machine, read_results, seconds, write_results
+from benchmarks.measuring import machine, read_results, seconds, unselected_accuracy, write_results
 from benchmarks.peers import PEERS, cached_scores
 from captum_amortized import AIM, L2X, FastSHAP, TextClassifier, metrics
 
@@ -70,10 +70,11 @@ def faithfulness(
     values = (
         metric(classifier, batch.input_ids, attributions, k=0.2, **context) for metric in METRICS
     )
-    return {
-        metric.__name__: [round(x, 3) for x in found.tolist()]
-        for metric, found in zip(METRICS, values, strict=True)
-    }
+    results = {metric.__name__: found for metric, found in zip(METRICS, values, strict=True)}
+    results["unselected_accuracy"] = unselected_accuracy(
+        classifier, batch.input_ids, attributions, k=0.2, **context
+    )
+    return {name: [round(x, 3) for x in found.tolist()] for name, found in results.items()}
 
 
 def measure_row(name: str, split: str) -> dict[str, Any]:

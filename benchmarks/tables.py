@@ -1,0 +1,141 @@
+"""Rewrite the tables in the README and the docs from the recorded results.
+
+A table stands between ``<!-- table: NAME -->`` and ``<!-- end -->``.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import mean_with_interval, read_results
+
+ROOT = Path(__file__).parent.parent
+
+_BLOCK = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
+_SST2_REFERENCE = "KernelShap"
+
+
+def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table whose first column is set left, and whose others are set right."""
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def with_interval(values: Sequence[float], style: str = ".2f") -> str:
+    """A mean with its 95% bootstrap interval."""
+    mean, low, high = mean_with_interval(values)
+    return f"{mean:{style}} ({low:{style}} to {high:{style}})"
+
+
+def _rows(name: str) -> dict[str, dict]:
+    return {key: row for key, row in read_results(name).items() if key != "machine"}
+
+
+def _title(name: str, row: dict) -> str:
+    return f"**{name}**" if "fit" in row else name
+
+
+def _cost(row: dict) -> str:
+    return f"{row['time_in_p']:.{2 if row['time_in_p'] < 10 else 0}f}"
+
+
+def _sst2_headline() -> str:
+    return markdown(
+        ["Method", "Comprehensiveness ↑", "Post-hoc accuracy ↑", "Time, in predictions"],
+        (
+            [
+                _title(name, row),
+                f"{np.mean(row['comprehensiveness']):.2f}",
+                f"{np.mean(row['post_hoc_accuracy']):.3f}",
+                _cost(row),
+            ]
+            for name, row in _rows("sst2_test").items()
+        ),
+    )
+
+
+def _sst2() -> str:
+    rows = _rows("sst2_test")
+    reference = np.array(rows[_SST2_REFERENCE]["comprehensiveness"])
+    header = ["Method", "Comprehensiveness ↑", f"Less {_SST2_REFERENCE}'s", "Post-hoc accuracy ↑"]
+    table = markdown(
+        [*header, "Unselected ↓", "Sufficiency ↓", "Time (P)"],
+        (
+            [
+                _title(name, row),
+                with_interval(row["comprehensiveness"]),
+                with_interval(row["comprehensiveness"] - reference, "+.2f")
+                if name != _SST2_REFERENCE
+                else "",
+                with_interval(row["post_hoc_accuracy"]),
+                f"{np.mean(row['unselected_accuracy']):.2f}",
+                f"{np.mean(row['sufficiency']):.2f}",
+                _cost(row),
+            ]
+            for name, row in rows.items()
+        ),
+    )
+    p = np.median([row["p_ms"] for row in rows.values()])
+    return f"{table}\nP was {p:.0f} ms, with {read_results('sst2_test')['machine']}.\n"
+
+
+def _sst2_fits() -> str:
+    header = ["Method", "Sentences", "Queries", "Fit (P)", "Fit (s)", "Peak memory (GB)"]
+    return markdown(
+        [*header, "Comprehensiveness ↑", "Post-hoc accuracy ↑"],
+        (
+            [
+                name,
+                *(f"{fit[key]:,}" for key in ("sentences", "queries", "time_in_p", "seconds")),
+                f"{fit['peak_gb']:.1f}",
+                f"{row['whole_split']['comprehensiveness']:.3f}",
+                f"{row['whole_split']['post_hoc_accuracy']:.3f}",
+            ]
+            for name, row in _rows("sst2_test").items()
+            if (fit := row.get("fit"))
+        ),
+    )
+
+
+def _shapley() -> str:
+    return markdown(
+        ["Model", "Correlation ↑", "Relative error ↓", "Queries", "Fit (s)"],
+        (
+            [
+                name,
+                *(f"{row[key]:.3f}" for key in ("correlation", "relative_error")),
+                *(f"{row[key]:,}" for key in ("queries", "seconds")),
+            ]
+            for name, row in _rows("shapley").items()
+        ),
+    )
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "sst2-headline": _sst2_headline,
+    "sst2": _sst2,
+    "sst2-fits": _sst2_fits,
+    "shapley": _shapley,
+}
+
+
+def pages() -> list[Path]:
+    """Every page that may hold a table."""
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def refreshed(text: str) -> str:
+    """A page with its tables as the results now stand."""
+    return _BLOCK.sub(lambda found: f"{found[1]}\n{TABLES[found[2]]()}\n{found[3]}", text)
+
+
+def main() -> None:
+    """Rewrite the pages."""
+    for page in pages():
+        page.write_text(refreshed(page.read_text(encoding="utf-8")), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

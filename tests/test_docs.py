@@ -1,0 +1,35 @@
+"""The README's and the docs' examples run, and their tables are those of the recorded results."""
+
+import re
+
+import pytest
+import transformers
+
+from benchmarks import tables
+from captum_amortized import AmortizedAttribution
+
+
+def example(page):
+    text = (tables.ROOT / page).read_text(encoding="utf-8")
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+@pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.name)
+def test_tables_are_current(page):
+    text = page.read_text(encoding="utf-8")
+    assert text == tables.refreshed(text), "run python -m benchmarks.tables"
+
+
+def test_the_readme_example(cue_model, cue_texts, monkeypatch, tmp_path, capsys):
+    small = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
+    code = re.sub(r"pipeline\(model=.*\)", "small", example("README.md"))
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("funny", "lovely"), {"small": small, "texts": cue_texts[:150]})
+    assert "good [('lovely'" in capsys.readouterr().out
+    assert AmortizedAttribution.from_pretrained("sst2-fastshap", small).get_name() == "FastSHAP"
+
+
+def test_the_text_example(cue_model, cue_texts):
+    names = {"model": cue_model[0], "tokenizer": cue_model[1], "texts": cue_texts[:100]}
+    exec(example("docs/text.md"), names)
+    assert names["smooth"].shape[:2] == names["scores"].shape
