@@ -81,8 +81,7 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
     """One method's quality and cost."""
     model = AutoModelForSequenceClassification.from_pretrained(MODEL).requires_grad_(False)
     classifier = TextClassifier(model, AutoTokenizer.from_pretrained(MODEL))
-    whole_split = data.sst2(split)
-    texts = random.Random(0).sample(whole_split, N_SENTENCES)
+    texts = random.Random(0).sample(data.sst2(split), N_SENTENCES)
     predict_plainly(classifier, texts[:_BATCH_SIZE])
     if name in PEERS:
         scores = cached_scores(name, classifier, texts)
@@ -100,7 +99,7 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
     row = time_beside_p(
         classifier, texts, partial(explainer.explain, texts), len(texts), _TIMING_ROUNDS
     )
-    report, everything = explainer.report, explainer.evaluate(whole_split)
+    report = explainer.report
     fit = {
         "seconds": round(report.seconds),
         "time_in_p": round(1000 * report.seconds / row["p_ms"]),
@@ -108,9 +107,8 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
         "sentences": report.n_trained,
         "peak_gb": round(peak / 1e9, 2),
     }
-    whole = {metric.__name__: round(getattr(everything, metric.__name__), 4) for metric in METRICS}
     scores = [explanation.scores for explanation in explainer.explain(texts)]
-    return row | {"fit": fit, "whole_split": whole} | faithfulness(classifier, texts, scores)
+    return row | {"fit": fit} | faithfulness(classifier, texts, scores)
 
 
 def main() -> None:

@@ -82,16 +82,13 @@ def _sst2() -> str:
 
 
 def _sst2_fits() -> str:
-    header = ["Method", "Sentences", "Queries", "Fit (P)", "Fit (s)", "Peak memory (GB)"]
     return markdown(
-        [*header, "Comprehensiveness ↑", "Post-hoc accuracy ↑"],
+        ["Method", "Sentences", "Queries", "Fit (P)", "Fit (s)", "Peak memory (GB)"],
         (
             [
                 name,
                 *(f"{fit[key]:,}" for key in ("sentences", "queries", "time_in_p", "seconds")),
                 f"{fit['peak_gb']:.1f}",
-                f"{row['whole_split']['comprehensiveness']:.3f}",
-                f"{row['whole_split']['post_hoc_accuracy']:.3f}",
             ]
             for name, row in _rows("sst2_test").items()
             if (fit := row.get("fit"))
