@@ -51,7 +51,7 @@ class AIM(AmortizedAttribution):
         alpha: float = 0.1,
         beta: float = 1e-3,
         temperature: float = 0.2,
-        random_share: float = 0.75,
+        random_share: float = 0.9,
         hard_labels: bool = False,
         intercept: bool = True,
     ) -> None:

@@ -9,7 +9,6 @@ from captum_amortized.networks.interface import (
     Backbone,
     SelectionReader,
     along_sequence,
-    masked_mean,
 )
 from captum_amortized.networks.statistics import Vocabulary
 
@@ -72,7 +71,11 @@ class SequenceBackbone(Backbone):
 
 
 class SequenceReader(SelectionReader):
-    """The mean of the kept features' vectors, which tells little of where they stood."""
+    """The sum of the kept features' vectors, which tells little of where they stood.
+
+    It is divided by the root of their number. Under a mean, one good feature would be as
+    convincing as ten, and a selector would learn to rank only its first.
+    """
 
     width = WIDTH
 
@@ -81,4 +84,6 @@ class SequenceReader(SelectionReader):
         self.vectors = vectors
 
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
-        return masked_mean(self.vectors(batch), keep * batch.valid)
+        keep = keep * batch.valid
+        total = torch.einsum("bd,bdh->bh", keep, self.vectors(batch))
+        return total * keep.sum(dim=1, keepdim=True).clamp(min=1).rsqrt()
