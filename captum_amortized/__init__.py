@@ -5,15 +5,27 @@ from captum_amortized.base import AmortizedAttribution
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import FaithfulnessWarning, NotFittedError
 from captum_amortized.methods.aim import AIM
+from captum_amortized.methods.cxplain import CXPlain
+from captum_amortized.methods.distilled import Distilled
 from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized.methods.invase import INVASE
 from captum_amortized.methods.l2x import L2X
+from captum_amortized.methods.meed import MEED
+from captum_amortized.methods.realx import REALX
+from captum_amortized.methods.vibi import VIBI
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.report.report import Report
 
 __all__ = [
     "AIM",
+    "INVASE",
     "L2X",
+    "MEED",
+    "REALX",
+    "VIBI",
     "AmortizedAttribution",
+    "CXPlain",
+    "Distilled",
     "Explanation",
     "FaithfulnessWarning",
     "FastSHAP",

@@ -78,10 +78,13 @@ class AmortizedAttribution(Attribution, ABC):
         score_kind: ``"additive"`` scores are signed log-odds of the target against the rest, or
             units of a regression output. ``"selection"`` scores are non-negative weights.
         is_class_specific: Whether ``target`` can change the scores.
+        unsaved_keywords: Keywords that only ``fit`` needs, and that may hold any object. If one
+            was given, a loaded explainer explains, and refuses to be fitted again without it.
     """
 
     score_kind: ClassVar[Literal["additive", "selection"]]
     is_class_specific: ClassVar[bool]
+    unsaved_keywords: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -97,6 +100,7 @@ class AmortizedAttribution(Attribution, ABC):
         self.backbone = choose_backbone(self._model, backbone)
         self.output = output
         self._state: FittedState | None = None
+        self._lost_keywords: tuple[str, ...] = ()
 
     # What a method defines.
 
@@ -184,6 +188,11 @@ class AmortizedAttribution(Attribution, ABC):
         Warns:
             FaithfulnessWarning: If it does not beat a random ranking, or has collapsed.
         """
+        if self._lost_keywords:
+            raise ValueError(
+                f"This explainer was saved without its {self._lost_keywords[0]}. To train it "
+                f"further, build a new {self.get_name()} with that, and fit it with init_from."
+            )
         schedule = Schedule(
             None if epochs is None else check_count("epochs", epochs),
             check_count("batch_size", batch_size),
@@ -303,7 +312,7 @@ class AmortizedAttribution(Attribution, ABC):
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Save the explainer, without its model. An earlier save stays whole until this one is."""
-        saved.save(Path(folder), self, self._fitted())
+        saved.save(Path(folder), self, self._fitted(), self.unsaved_keywords, self._lost_keywords)
 
     @classmethod
     def from_pretrained(
@@ -329,6 +338,7 @@ class AmortizedAttribution(Attribution, ABC):
         explainer = contents.find_class(cls)(
             model.forward_func, backbone=contents.backbone(backbone), **contents.keywords
         )
+        explainer._lost_keywords = contents.lost_keywords
         state = contents.state_for(model)
         if check_model:
             contents.check_model(state)

@@ -4,14 +4,39 @@ Samplers draw from torch's global generator, which ``fit`` seeds and afterwards 
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captum_amortized.features.ranking import count_for, top_features
 
-__all__ = ["relaxed_bernoulli", "relaxed_k_hot", "shapley_masks", "uniform_masks"]
+__all__ = [
+    "bernoulli_masks",
+    "bounded",
+    "log_probability",
+    "log_shares",
+    "rebar_masks",
+    "relaxed_bernoulli",
+    "relaxed_k_hot",
+    "shapley_masks",
+    "uniform_masks",
+]
 
 _TINY = 1e-6
 _LARGEST_K_HOT = 2**22
+_LARGEST_LOGIT = 10.0
+# Its exponential is zero, and unlike minus infinity it can be multiplied by zero.
+_LOG_OF_NOTHING = -1e4
+
+
+def log_shares(logits: Tensor, valid: Tensor) -> Tensor:
+    """The log-softmax over each example's own features, which is finite everywhere."""
+    log_p = logits.masked_fill(~valid, torch.finfo(logits.dtype).min).log_softmax(dim=-1)
+    return log_p.masked_fill(~valid, _LOG_OF_NOTHING)
+
+
+def bounded(logits: Tensor) -> Tensor:
+    """Logits in the same order, softly limited so that no probability rounds to 0 or 1."""
+    return logits / (1 + logits.abs() / _LARGEST_LOGIT)
 
 
 def relaxed_k_hot(logits: Tensor, valid: Tensor, k: int | float, temperature: float) -> Tensor:
@@ -50,6 +75,30 @@ def check_k_hot(k: int | float, n_features: int) -> None:
 def relaxed_bernoulli(logits: Tensor, valid: Tensor, temperature: float) -> Tensor:
     """Differentiable independent choices, each above one half with odds exp(logit)."""
     return ((logits + _open_uniform(logits).logit()) / temperature).sigmoid() * valid
+
+
+def bernoulli_masks(logits: Tensor, valid: Tensor) -> Tensor:
+    """Independent boolean choices, each true with odds exp(logit)."""
+    return (torch.rand_like(logits) < logits.sigmoid()) & valid
+
+
+def log_probability(masks: Tensor, logits: Tensor, valid: Tensor) -> Tensor:
+    """The log-probability with which :func:`bernoulli_masks` draws each of ``masks``."""
+    return (F.logsigmoid(torch.where(masks, logits, -logits)) * valid).sum(dim=-1)
+
+
+def rebar_masks(logits: Tensor, valid: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The three masks of the REBAR gradient (Tucker et al., 2017).
+
+    They are boolean choices, the relaxed draw that these round, and a second relaxed draw from
+    among those that round the same way.
+    """
+    noisy = logits + _open_uniform(logits).logit()
+    hard = noisy > 0
+    signs = torch.where(hard, 1.0, -1.0)
+    again = signs * F.softplus(_open_uniform(logits).logit() + F.softplus(signs * logits))
+    relaxed, conditional = ((x / temperature).sigmoid() * valid for x in (noisy, again))
+    return hard & valid, relaxed, conditional
 
 
 def shapley_masks(valid: Tensor, n: int) -> Tensor:

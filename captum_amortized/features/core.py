@@ -94,6 +94,8 @@ def take_args(args: tuple[Any, ...], row_args: tuple[bool, ...], rows: Tensor) -
 def pool_groups(values: Tensors, groups: Tensors, width: int, *, mean: bool = True) -> Tensor:
     """Sum or average per-element vectors into ``width`` features, dropping group -1."""
     size, depth = len(values[0]), values[0].shape[-1]
+    if len(groups) == len(groups[0]) == 1 and _is_one_each(groups[0], width):
+        return values[0].reshape(size, width, depth)
     totals = values[0].new_zeros(size * (width + 1), depth)
     counts = values[0].new_zeros(size * (width + 1))
     first_slots = torch.arange(size, device=totals.device)[:, None] * (width + 1) + 1
@@ -104,6 +106,12 @@ def pool_groups(values: Tensors, groups: Tensors, width: int, *, mean: bool = Tr
     if mean:
         totals = totals / counts.clamp(min=1)[:, None]
     return totals.view(size, width + 1, depth)[:, 1:]
+
+
+def _is_one_each(groups: Tensor, width: int) -> bool:
+    return groups.numel() == width and torch.equal(
+        groups.flatten(), torch.arange(width, device=groups.device)
+    )
 
 
 def number_groups(ids: Tensor, member: Tensor) -> Tensor:

@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from captum_amortized.base import AmortizedAttribution
 from captum_amortized.errors import check_choice, check_number
 from captum_amortized.features.ranking import check_k
+from captum_amortized.methods import shortcuts
 from captum_amortized.networks import NetworkFactory
-from captum_amortized.sampling import check_k_hot, relaxed_k_hot
+from captum_amortized.sampling import check_k_hot, log_shares, relaxed_k_hot
 from captum_amortized.training import Batch, Phase, Recipe
-
-_PRETRAINING = 0.5
 
 
 class L2X(AmortizedAttribution):
@@ -33,14 +32,15 @@ class L2X(AmortizedAttribution):
         k: How many features to select: a count, or a share of each example's.
         temperature: Of the Gumbel-softmax draws.
         use_output: Whether the explainer sees the model's prediction.
-        debias: ``"pretraining"`` trains the approximator first, on random selections, and then
-            freezes it, so that the two cannot agree on a code that hides the prediction in the
-            mask (Bai et al., "Why Attentions May Not Be Interpretable?", KDD 2021). ``None``
-            trains them together.
+        debias: What stops the two from agreeing on a code that hides the prediction in the mask.
+            ``"pretraining"`` trains the approximator first, on random selections, and then freezes
+            it. ``"weighting"`` gives less weight to examples whose class the mask alone reveals,
+            and needs competing classes. ``None`` does nothing.
     """
 
     score_kind = "selection"
     is_class_specific = False
+    _hard_labels = False
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class L2X(AmortizedAttribution):
     ) -> None:
         super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
         check_choice("use_output", use_output, (True, False))
-        check_choice("debias", debias, (None, "pretraining"))
+        check_choice("debias", debias, shortcuts.REMEDIES)
         self.k = check_k(k)
         self.temperature = check_number("temperature", temperature, positive=True)
         self.use_output, self.debias = use_output, debias
@@ -67,23 +67,23 @@ class L2X(AmortizedAttribution):
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         check_k_hot(self.k, factory.n_features)
-        return {
+        networks: dict[str, nn.Module] = {
             "explainer": factory.scorer(use_output=self.use_output),
             "approximator": factory.predictor(),
         }
+        if self.debias == "weighting":
+            shortcuts.check_weighting(self.outputs)
+            networks["probe"] = factory.mask_probe()
+        return networks
 
     def recipe(self) -> Recipe:
-        if self.debias is None:
-            return Recipe([Phase(self._loss, trains=("explainer", "approximator"))])
-        return Recipe(
-            [
-                Phase(self._random_loss, trains=("approximator",), span=(0, _PRETRAINING)),
-                Phase(self._loss, trains=("explainer",), span=(_PRETRAINING, 1)),
-            ]
-        )
+        if self.debias == "pretraining":
+            return Recipe(shortcuts.pretraining_phases(self._random_loss, self._loss))
+        probe = ("probe",) if self.debias == "weighting" else ()
+        return Recipe([Phase(self._loss, trains=("explainer", "approximator", *probe))])
 
     def score(self, batch: Batch) -> Tensor:
-        return self._logits(batch).masked_fill(~batch.valid, -torch.inf).softmax(dim=1)
+        return log_shares(self._logits(batch), batch.valid).exp()
 
     def _logits(self, batch: Batch) -> Tensor:
         logits: Tensor = self.networks["explainer"](batch)
@@ -99,4 +99,10 @@ class L2X(AmortizedAttribution):
         """The cross-entropy from the model's output to the approximator's, given a selection."""
         selection = relaxed_k_hot(logits, batch.valid, self.k, self.temperature)
         guess = self.networks["approximator"](batch, selection)
-        return self.outputs.loss(guess, batch.outputs).mean()
+        if self.debias != "weighting":
+            return self.outputs.loss(guess, batch.outputs, hard=self._hard_labels).mean()
+        wanted = batch.outputs.softmax(dim=1)
+        if self._hard_labels:
+            wanted = self.outputs.from_labels(wanted.argmax(dim=1))
+        from_mask, class_shares = self.networks["probe"](selection.detach(), wanted)
+        return shortcuts.mask_neutral_loss(guess, wanted, from_mask, class_shares)

@@ -9,6 +9,8 @@ from torch import Tensor
 from captum_amortized.features.core import Features
 from captum_amortized.models.oracle import Oracle
 
+_ABLATIONS_AT_ONCE = 1024
+
 
 class Batch:
     """``B`` examples of at most ``d`` features, and what the model makes of them.
@@ -21,16 +23,22 @@ class Batch:
         valid: ``(B, d)``, true where the example has that feature.
         masks: During ``fit``, ``(B, m, d)``: the features kept in each query of an example.
         masked_outputs: During ``fit``, ``(B, m, C)``: the model's logits for those queries.
+        lessons: During ``fit``, ``(B, n, d)``: the scores that the recipe's lessons gave.
+        lesson_classes: During ``fit``, ``(B, n)``: the class that each of those explains.
+        progress: During ``fit``, the share of training that is done.
         labels: During ``fit``, the user's labels, if any were given.
     """
 
     masks: Tensor
     masked_outputs: Tensor
+    lessons: Tensor
+    lesson_classes: Tensor
+    progress: float = 1.0
     labels: Tensor | None = None
 
     def __init__(self, features: Features, oracle: Oracle, layers: Sequence[int]) -> None:
         self.features, self.valid = features, features.valid
-        self._oracle, self._layers = oracle, layers
+        self.oracle, self._layers = oracle, layers
 
     def __len__(self) -> int:
         return len(self.features)
@@ -38,12 +46,25 @@ class Batch:
     @cached_property
     def outputs(self) -> Tensor:
         """``(B, C)``: the model's logits for the whole inputs."""
-        return self._reading[0] if self._layers else self._oracle.predict(self.features)
+        return self._reading[0] if self._layers else self.oracle.predict(self.features)
 
     @cached_property
     def empty_outputs(self) -> Tensor:
         """``(B, C)``: the model's logits with every feature removed."""
-        return self._oracle.predict_empty(self.features)
+        return self.oracle.predict_empty(self.features)
+
+    @cached_property
+    def ablated_outputs(self) -> Tensor:
+        """``(B, d, C)``: the logits without each feature, at a query for each that it changes."""
+        features, places = self.features, torch.arange(self.valid.shape[1]).to(self.valid.device)
+        pairs = zip(features.inputs, features.baselines, strict=True)
+        differences = tuple((x != baseline).float()[..., None] for x, baseline in pairs)
+        changed = (features.pool(differences)[..., 0] > 0) & self.valid
+        results = self.outputs[:, None].repeat(1, len(places), 1)
+        for part in changed.nonzero().split(_ABLATIONS_AT_ONCE) if changed.any() else ():
+            rows, removed = part.T
+            results[rows, removed] = self.oracle.predict(features, places != removed[:, None], rows)
+        return results
 
     @cached_property
     def states(self) -> Tensor:
@@ -54,7 +75,7 @@ class Batch:
     def embeddings(self) -> Tensor:
         """``(B, d, E)``: the model's input embeddings. Each depends on its own feature alone."""
         with torch.no_grad():
-            return self._oracle.model.embed(self.features)
+            return self.oracle.model.embed(self.features)
 
     @property
     def was_predicted(self) -> bool:
@@ -63,4 +84,4 @@ class Batch:
 
     @cached_property
     def _reading(self) -> tuple[Tensor, Tensor]:
-        return self._oracle.read(self.features, self._layers)
+        return self.oracle.read(self.features, self._layers)

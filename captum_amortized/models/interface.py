@@ -23,6 +23,7 @@ class ExplainedModel:
 
     Attributes:
         forward_func: The callable.
+        modules: The torch modules behind it.
         output_kind: What its outputs mean, if the model itself says so.
         output_names: Their names, if it has any.
         n_layers: How many layers of hidden states it offers, after its input embeddings.
@@ -34,8 +35,8 @@ class ExplainedModel:
 
     def __init__(self, forward_func: Callable[..., Any]) -> None:
         self.forward_func = forward_func
-        self._modules = modules_behind(forward_func)
-        self.has_transformer = any(is_hugging_face(m) for r in self._modules for m in r.modules())
+        self.modules = modules_behind(forward_func)
+        self.has_transformer = any(is_hugging_face(m) for r in self.modules for m in r.modules())
 
     @property
     def name(self) -> str:
@@ -105,7 +106,7 @@ class ExplainedModel:
 
     def run(self, features: Features, inputs: Tensors) -> Tensor:
         """The model's own outputs for ``inputs``, which stand in for ``features.inputs``."""
-        with evaluating(self._modules):
+        with evaluating(self.modules):
             result = self.forward_func(*inputs, *features.args)
         if not isinstance(result, Tensor):
             raise TypeError(
@@ -126,6 +127,18 @@ class ExplainedModel:
         halves = map(features.take, torch.arange(len(features)).chunk(2))
         return torch.cat([self.run(half, half.inputs).reshape(len(half), -1) for half in halves])
 
+    def captum_arguments(
+        self, features: Features, *, continuous: bool, deleting: bool
+    ) -> tuple[Tensors, Tensors, tuple[Any, ...]]:
+        """Inputs, baselines and additional arguments with which Captum can call ``forward_func``.
+
+        Args:
+            features: The examples.
+            continuous: Whether the inputs should be floats, if the model can take any.
+            deleting: Whether baselines may stand for deletion, rather than be real inputs.
+        """
+        return tuple(x.clone() for x in features.inputs), features.baselines, features.args
+
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The outputs, and ``(B, d, H)`` hidden states of the given layers, in one call."""
         raise NotImplementedError("This model offers no hidden states.")
@@ -135,5 +148,5 @@ class ExplainedModel:
         raise NotImplementedError("This model offers no input embeddings.")
 
     def _first_weight(self) -> Tensor | None:
-        weights = (p for module in self._modules for p in module.parameters())
+        weights = (p for module in self.modules for p in module.parameters())
         return next((p for p in weights if p.is_floating_point()), None)

@@ -1,5 +1,6 @@
 """Querying the explained model: in batches of like cost, counted, and never twice for nothing."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -25,6 +26,10 @@ def cut_batches(costs: Tensor, budget: int, max_rows: int | None = None) -> list
     return batches
 
 
+class OutOfQueries(Exception):
+    """A query would have passed an oracle's limit."""
+
+
 class Oracle:
     """The explained model as a function from features to logits.
 
@@ -32,12 +37,14 @@ class Oracle:
         model: The model.
         outputs: What its outputs mean.
         queries: How many examples it has been run on.
-        on_queries: Called with the number of examples after each run.
+        tokens: What those runs cost.
+        limit: The number of queries past which it raises ``OutOfQueries``.
+        on_queries: Called with the number of examples in each run.
     """
 
     def __init__(self, model: ExplainedModel, outputs: OutputSpace) -> None:
         self.model, self.outputs = model, outputs
-        self.queries = 0
+        self.queries, self.tokens, self.limit = 0, 0.0, math.inf
         self.on_queries: Callable[[int], object] = lambda _count: None
         self._empty_logits: dict[Hashable, Tensor] = {}
 
@@ -46,20 +53,20 @@ class Oracle:
     ) -> Tensor:
         """Logits for the examples ``rows`` (all by default), with only ``keep`` left in each."""
         return self.outputs.to_logits(
-            run_model(self.model, features, keep, rows, on_queries=self._count)
+            run_model(self.model, features, keep, rows, before_call=self.charge)
         )
 
     @torch.no_grad()
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Logits and hidden states for one batch that is on the model's device."""
+        self.charge(len(features), float(self.model.costs(features).sum()))
         raw, states = self.model.read(features, layers)
-        self._count(len(features))
         return self.outputs.to_logits(_refuse_nan(raw, masked=False)), states
 
     @torch.no_grad()
     def predict_plainly(self, features: Features) -> Tensor:
         """Logits for one batch that is on the model's device, as the user would get them."""
-        self._count(len(features))
+        self.charge(len(features), float(self.model.costs(features).sum()))
         return self.outputs.to_logits(self.model.run_plainly(features))
 
     def predict_empty(self, features: Features) -> Tensor:
@@ -76,8 +83,12 @@ class Oracle:
                 known[key] = self.predict(features, nothing[:1], torch.tensor([row]))[0].cpu()
         return torch.stack([known[key] for key in keys]).to(features.device)
 
-    def _count(self, n_examples: int) -> None:
+    def charge(self, n_examples: int, tokens: float) -> None:
+        """Count a call of the model that is about to be made."""
+        if self.queries + n_examples > self.limit:
+            raise OutOfQueries
         self.queries += n_examples
+        self.tokens += tokens
         self.on_queries(n_examples)
 
 
@@ -94,7 +105,7 @@ def run_model(
     rows: Tensor | None = None,
     *,
     max_rows: int | None = None,
-    on_queries: Callable[[int], object] | None = None,
+    before_call: Callable[[int, float], object] | None = None,
 ) -> Tensor:
     """The model's own outputs for the examples ``rows``, with only ``keep`` left in each."""
     rows = torch.arange(len(features)) if rows is None else rows.cpu()
@@ -109,9 +120,9 @@ def run_model(
         inputs = part.inputs
         if keep is not None:
             inputs = part.remove(keep[batch, : part.valid.shape[1]].to(device))
+        if before_call is not None:
+            before_call(len(batch), float(costs[batch].sum()))
         results.append(_refuse_nan(model.run(part, inputs), masked=keep is not None))
-        if on_queries is not None:
-            on_queries(len(batch))
     shaped = [x.reshape(len(x), *results[0].shape[1:]) for x in results]
     return torch.cat(shaped)[torch.cat(batches).argsort()].to(features.device)
 

@@ -134,13 +134,33 @@ class OutputSpace:
         if self.is_regression:
             return ((logits - reference) / self.scale).square().mean(dim=-1)
         if not self.is_exclusive:
-            wanted = (reference > 0).float() if hard else reference.sigmoid()
+            wanted = (reference > 0).to(logits) if hard else reference.sigmoid()
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=-1)
         if hard:
-            return -logits.log_softmax(dim=-1).gather(-1, reference.argmax(-1, keepdim=True))[
-                ..., 0
-            ]
+            decisions = reference.argmax(dim=-1, keepdim=True)
+            return -logits.log_softmax(dim=-1).gather(-1, decisions)[..., 0]
         return -(reference.softmax(dim=-1) * logits.log_softmax(dim=-1)).sum(dim=-1)
+
+    def opposite(self, logits: Tensor) -> Tensor:
+        """Logits for 1 - p, shared out among competing classes; for regression, a reflection."""
+        if not self.is_exclusive:
+            return 2 * self.center - logits
+        return logits.log_softmax(dim=-1) - self.log_odds(logits)
+
+    def from_labels(self, labels: Tensor) -> Tensor:
+        """The user's labels as logits whose decisions they are; for regression, as values."""
+        flat = labels.reshape(len(labels), -1).float()
+        width, top = (1, self.n_classes - 1) if self.is_exclusive else (self.n_classes, 1)
+        is_index = (flat == flat.round().clamp(0, top)).all()
+        if flat.shape[1] != width or not (is_index or self.is_regression):
+            unit = "number" if self.is_regression else f"whole number from 0 to {top}"
+            raise ValueError(
+                f"The model gives {self.describe()}, so labels must hold one {unit} for each input"
+                f"{' and output' * (width > 1)}; got {labels[:4].tolist()!r:.80}."
+            )
+        if self.is_exclusive:
+            return F.one_hot(flat[:, 0].long(), self.n_classes).float()
+        return flat if self.is_regression else 2 * flat - 1
 
     def predicted(self, logits: Tensor) -> Tensor:
         """What ``target=None`` explains: the likeliest class or label, or the only output."""

@@ -1,6 +1,7 @@
 """The explained model behind a ``TextClassifier``."""
 
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,7 +70,7 @@ class TextModel(ExplainedModel):
             "attention_mask": attention,
             "token_type_ids": types,
         }
-        with evaluating(self._modules):
+        with evaluating(self.modules):
             results = [
                 self._runner.model(
                     **{name: x[row, kept][None] for name, x in named.items() if x is not None},
@@ -78,6 +79,21 @@ class TextModel(ExplainedModel):
                 for row, kept in enumerate(attention.bool())
             ]
         return torch.cat([result.logits for result in results])
+
+    def captum_arguments(
+        self, features: Features, *, continuous: bool, deleting: bool
+    ) -> tuple[Tensors, Tensors, tuple[Any, ...]]:
+        (ids,), (baselines,), (attention, types, _) = (
+            features.inputs,
+            features.baselines,
+            features.args,
+        )
+        if continuous or not deleting:
+            baselines = baselines.masked_fill(baselines == DELETED, self._runner.pad_id)
+        if not continuous:
+            return (ids,), (baselines,), (attention, types)
+        embed = self._runner.embedding
+        return (embed(ids).detach(),), (embed(baselines).detach(),), (attention, types, ids)
 
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         logits, states = self._runner(features.inputs[0], *features.args, layers=layers, trim=True)

@@ -1,7 +1,7 @@
 """The networks that methods are made of, sized for the inputs at hand."""
 
 from captum_amortized.networks.factory import NetworkFactory
-from captum_amortized.networks.heads import MaskedPredictor, Scorer
+from captum_amortized.networks.heads import MaskedPredictor, MaskProbe, Scorer
 from captum_amortized.networks.interface import Backbone
 
-__all__ = ["Backbone", "MaskedPredictor", "NetworkFactory", "Scorer"]
+__all__ = ["Backbone", "MaskProbe", "MaskedPredictor", "NetworkFactory", "Scorer"]

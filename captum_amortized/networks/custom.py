@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
+from captum_amortized.features.tensors import PaddedIds
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.modules import evaluating
 from captum_amortized.networks.interface import Backbone
@@ -39,9 +40,10 @@ def _per_feature(module: nn.Module, features: Features) -> Tensor:
     shape = tuple(vectors.shape) if isinstance(vectors, Tensor) else ()
     if len(features.inputs) == 1 and shape[:-1] == features.inputs[0].shape:
         return features.pool((vectors.float(),))
-    if shape[:-1] == features.valid.shape:
-        return vectors.float()
     size, width = features.valid.shape
+    is_long_enough = isinstance(features, PaddedIds) and len(shape) == 3 and shape[1] > width
+    if shape[:-1] == features.valid.shape or is_long_enough:
+        return vectors[:, :width].float()
     raise ValueError(
         f"The backbone must return one vector per feature, shaped ({size}, {width}, width), or "
         f"one per element of a single input; got {shape or type(vectors).__name__}."

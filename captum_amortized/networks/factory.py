@@ -6,7 +6,7 @@ from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks import images, sequences, series, tables
 from captum_amortized.networks.blueprint import Blueprint
 from captum_amortized.networks.custom import CustomBackbone
-from captum_amortized.networks.heads import MaskedPredictor, Scorer
+from captum_amortized.networks.heads import MaskedPredictor, MaskProbe, Scorer
 from captum_amortized.networks.interface import Backbone, SelectionReader
 
 
@@ -42,6 +42,10 @@ class NetworkFactory:
         """A network that predicts the model's output from the features that a mask keeps."""
         return MaskedPredictor(self._reader(), self._outputs)
 
+    def mask_probe(self) -> MaskProbe:
+        """A network that predicts the model's class from a mask, without seeing the input."""
+        return MaskProbe(self.n_features, self._outputs.n_classes)
+
     def backbone(self, *, light: bool = False) -> Backbone:
         """A network that gives each feature a vector, for a method with heads of its own.
 
@@ -73,7 +77,7 @@ class NetworkFactory:
             return images.ImageReader(plan.shapes[0], plan.statistics["moments.0"])
         return sequences.SequenceReader(self._context_free_vectors())
 
-    def _context_free_vectors(self) -> nn.Module:
+    def _context_free_vectors(self) -> sequences.FrozenVectors | sequences.LearnedVectors:
         plan = self._blueprint
         if plan.layout == "embeddings":
             return sequences.FrozenVectors(plan.embedding_width, contextual=False)

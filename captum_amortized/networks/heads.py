@@ -1,4 +1,4 @@
-"""The networks that a method holds: one that scores features, and one that predicts from some."""
+"""The networks that a method holds: they score features, or predict from some or from a mask."""
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from captum_amortized.networks.interface import Backbone, SelectionReader, maske
 
 # Log-odds of this size count as confident, and are scaled to about one.
 _TYPICAL_LOG_ODDS = 4.0
+_PROBE_WIDTH = 64
 
 
 class Scorer(nn.Module):
@@ -61,3 +62,25 @@ class MaskedPredictor(nn.Module):
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
         logits: Tensor = self.head(self.reader(batch, keep.float()))
         return logits * self.outputs.scale + self.outputs.center
+
+
+class MaskProbe(nn.Module):
+    """Estimates P(y | m), the class from a mask's positions alone, beside P(y)."""
+
+    class_totals: Tensor
+
+    def __init__(self, n_features: int, n_classes: int) -> None:
+        super().__init__()
+        self.n_features = n_features
+        self.layers = nn.Sequential(
+            nn.Linear(n_features, _PROBE_WIDTH), nn.GELU(), nn.Linear(_PROBE_WIDTH, n_classes)
+        )
+        self.register_buffer("class_totals", torch.ones(n_classes))
+
+    def forward(self, keep: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """``(B, C)`` logits, and the mean of all ``(B, C)`` class probabilities trained on."""
+        if self.training:
+            self.class_totals += classes.sum(dim=0)
+        padded = F.pad(keep, (0, self.n_features - keep.shape[1]))
+        logits = self.layers(F.layer_norm(padded, padded.shape[1:]))
+        return logits, self.class_totals / self.class_totals.sum()

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captum_amortized.features.core import pool_groups
 from captum_amortized.models.batch import Batch
 from captum_amortized.networks.interface import (
     Backbone,
@@ -13,6 +14,7 @@ from captum_amortized.networks.interface import (
 from captum_amortized.networks.statistics import Vocabulary
 
 WIDTH = 128
+_LEARNED_WIDTH = 64
 _DROPOUT = 0.2
 # Up to this length, ids may well be the columns of a table, where position is meaning.
 _LONGEST_WITH_POSITIONS = 64
@@ -20,6 +22,8 @@ _LONGEST_WITH_POSITIONS = 64
 
 class FrozenVectors(nn.Module):
     """A projection of the explained model's hidden states, or of its input embeddings."""
+
+    width = WIDTH
 
     def __init__(self, in_width: int, *, contextual: bool) -> None:
         super().__init__()
@@ -32,38 +36,41 @@ class FrozenVectors(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         vectors = batch.states if self.contextual else batch.embeddings
-        if self.training:
-            # One draw for all of an example's features: one each would cost more than the layer.
-            vectors = vectors * F.dropout(torch.ones_like(vectors[:, :1]), _DROPOUT)
-        return F.gelu(self.project(vectors) * self.damping)
+        return F.gelu(self.project(_dropout(vectors, self.training)) * self.damping)
 
 
 class LearnedVectors(nn.Module):
     """Embeddings of token ids, learned from nothing and averaged over each feature."""
 
+    width = _LEARNED_WIDTH
+
     def __init__(self, ids: Tensor, length: int | None) -> None:
         super().__init__()
-        self.embed = Vocabulary(ids, WIDTH)
+        self.embed = Vocabulary(ids, self.width)
         short = length is not None and length <= _LONGEST_WITH_POSITIONS
-        self.positions = nn.Parameter(torch.zeros(length or 0, WIDTH)) if short else None
+        self.positions = nn.Parameter(torch.zeros(length or 0, self.width)) if short else None
 
     def forward(self, batch: Batch) -> Tensor:
-        features = batch.features
-        vectors = self.embed(features.inputs[0])
+        (groups,), width = batch.features.groups, batch.valid.shape[1]
+        length = int(groups.ge(0).any(dim=0).cumsum(dim=0).argmax()) + 1
+        vectors, groups = self.embed(batch.features.inputs[0][:, :length]), groups[:, :length]
         if self.positions is not None:
-            vectors = F.gelu(vectors + self.positions)
-        return F.dropout(features.pool((vectors,)), _DROPOUT, self.training)
+            vectors = F.gelu(vectors + self.positions[:length])
+        return _dropout(pool_groups((vectors,), (groups,), width), self.training)
+
+
+def _dropout(vectors: Tensor, training: bool) -> Tensor:
+    """One draw for all of an example's features: one each would cost more than the layers do."""
+    return vectors * F.dropout(torch.ones_like(vectors[:, :1]), _DROPOUT) if training else vectors
 
 
 class SequenceBackbone(Backbone):
     """Each feature's vector, together with its neighbours'."""
 
-    width = WIDTH
-
-    def __init__(self, vectors: nn.Module) -> None:
+    def __init__(self, vectors: FrozenVectors | LearnedVectors) -> None:
         super().__init__()
-        self.vectors = vectors
-        self.neighbours = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
+        self.vectors, self.width = vectors, vectors.width
+        self.neighbours = nn.Conv1d(self.width, self.width, 3, padding=1)
 
     def forward(self, batch: Batch) -> Tensor:
         vectors: Tensor = self.vectors(batch) * batch.valid[..., None]
@@ -77,11 +84,9 @@ class SequenceReader(SelectionReader):
     convincing as ten, and a selector would learn to rank only its first.
     """
 
-    width = WIDTH
-
-    def __init__(self, vectors: nn.Module) -> None:
+    def __init__(self, vectors: FrozenVectors | LearnedVectors) -> None:
         super().__init__()
-        self.vectors = vectors
+        self.vectors, self.width = vectors, vectors.width
 
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
         keep = keep * batch.valid

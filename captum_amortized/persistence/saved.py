@@ -3,7 +3,7 @@
 import inspect
 import json
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -45,10 +45,20 @@ def keywords_of(explainer: object) -> dict[str, Any]:
     return keywords
 
 
-def save(folder: Path, explainer: object, state: FittedState) -> None:
-    """Write ``state``, with the class name and keywords of the explainer that it belongs to."""
+def save(
+    folder: Path, explainer: object, state: FittedState, unsaved: Sequence[str], lost: Sequence[str]
+) -> None:
+    """Write ``state``, with the class name and keywords of the explainer that it belongs to.
+
+    The keywords ``unsaved`` are left out. Those of them that were given are recorded as lost,
+    together with the ones ``lost`` by an earlier save.
+    """
     assert state.report is not None
     keywords = keywords_of(explainer)
+    defaults = {
+        name: x.default for name, x in inspect.signature(type(explainer)).parameters.items()
+    }
+    given = [name for name in unsaved if keywords.pop(name, None) is not defaults.get(name)]
     for name, value in keywords.items():
         try:
             json.dumps(value)
@@ -70,6 +80,7 @@ def save(folder: Path, explainer: object, state: FittedState) -> None:
         "method": type(explainer).__name__,
         "built_in": is_built_in(type(explainer)),
         "keywords": keywords,
+        "lost_keywords": sorted({*lost, *given}),
         "schema": schema_settings,
         "outputs": asdict(state.oracle.outputs),
         "blueprint": blueprint,
@@ -95,6 +106,7 @@ class SavedExplainer:
             self.method: str = self._settings["method"]
             self.built_in: bool = self._settings["built_in"]
             self.keywords = dict(self._settings["keywords"])
+            self.lost_keywords = tuple(self._settings.get("lost_keywords", ()))
             self.outputs = OutputSpace(**_with_tuples(self._settings["outputs"]))
             self.blueprint = Blueprint(
                 **_with_tuples(self._settings["blueprint"]), statistics=self._part("statistics")

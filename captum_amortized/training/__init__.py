@@ -2,6 +2,6 @@
 
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.training.recipe import MaskQueries, Phase, Recipe
+from captum_amortized.training.recipe import Lessons, MaskQueries, Phase, Recipe
 
-__all__ = ["Batch", "MaskQueries", "OutputSpace", "Phase", "Recipe"]
+__all__ = ["Batch", "Lessons", "MaskQueries", "OutputSpace", "Phase", "Recipe"]

@@ -19,6 +19,16 @@ JUDGED_CHECKS = 10
 
 _MOST_HELD_OUT = 200
 _MOST_MASKS = 128
+_FEWEST_LESSONS = 20
+
+
+@dataclass(frozen=True)
+class Price:
+    """What one example's lesson costs, and whether a second would come out differently."""
+
+    queries: int
+    tokens: float
+    is_noisy: bool
 
 
 @dataclass(frozen=True)
@@ -29,25 +39,39 @@ class Budget:
         max_queries: The most examples that the model may be run on.
         masks_wanted: The method's masked queries per example.
         judged: Whether early stopping spends queries.
+        price: What a lesson costs, if the method takes any.
     """
 
     max_queries: int
     masks_wanted: int
     judged: bool
+    price: Price | None = None
 
     @classmethod
     def plan(
-        cls, model: ExplainedModel, sample: Features, recipe: Recipe, max_queries: int | None
+        cls,
+        model: ExplainedModel,
+        sample: Features,
+        recipe: Recipe,
+        max_queries: int | None,
+        price: Price | None = None,
     ) -> "Budget":
         """The user's limit, or else as many queries like the method's as fit the token budget."""
         masks = recipe.queries.per_example if recipe.queries else 0
+        queries, tokens = (0, 0.0) if price is None else (price.queries, price.tokens)
         if max_queries is None:
             whole = float(model.costs(sample).float().mean())
             savings = model.feature_costs(sample)
             masked = whole if savings is None else whole - float(savings.sum()) / len(sample) / 2
-            tokens_per_query = (whole + masks * masked) / (1 + masks)
-            max_queries = max(int(TOKEN_BUDGET / tokens_per_query), FEWEST_QUERIES)
-        return cls(max_queries, masks, recipe.validation_loss is None)
+            tokens_per_query = (whole + masks * masked + tokens) / (1 + masks + queries)
+            fewest = FEWEST_QUERIES + _FEWEST_LESSONS * queries
+            max_queries = max(int(TOKEN_BUDGET / tokens_per_query), fewest)
+        return cls(max_queries, masks, recipe.validation_loss is None, price)
+
+    @property
+    def queries_each(self) -> int:
+        """The queries that an example takes after it has been read."""
+        return self.masks_wanted + (self.price.queries if self.price else 0)
 
     def pool_size(self, sample: Features, state_width: int) -> int:
         """How many examples to prepare: twice as many as can be trained on, if they fit."""
@@ -55,8 +79,8 @@ class Budget:
         per_row = (x for x in (*sample.baselines, *sample.groups) if len(x) > 1)
         elements += sum(x[0].numel() * x.element_size() for x in per_row)
         states = 2 * state_width * float(sample.valid.sum(dim=1).float().mean())
-        masks = self.masks_wanted * sample.valid.shape[1]
-        affordable = min(2 * self.max_queries // (1 + self.masks_wanted), self.max_queries)
+        masks = (self.masks_wanted + 4 * bool(self.price)) * sample.valid.shape[1]
+        affordable = min(2 * self.max_queries // (1 + self.queries_each), self.max_queries)
         return max(min(affordable, int(CACHE_BYTES / (elements + states + masks))), 3)
 
     def n_reported(self, available: int) -> int:
@@ -65,7 +89,7 @@ class Budget:
 
     def n_stopping(self, available: int) -> int:
         """How many examples early stopping is measured on."""
-        return self._held_out(available, 1 + self.masks_wanted + self.stopping_queries(1))
+        return self._held_out(available, 1 + self.queries_each + self.stopping_queries(1))
 
     def stopping_queries(self, n_stopping: int) -> int:
         """What early stopping's trials cost."""

@@ -64,24 +64,29 @@ class QueryCache:
         self.features, self.reading, self._labels = features, reading, labels
         self._oracle, self._layers = oracle, layers
         self._costs = oracle.model.costs(features)
+        # Padded ids all cost the model the same, but the networks skip the padding.
+        self._lengths = None if self._costs.diff().any() else features.valid.sum(dim=1).cpu()
         self._device = oracle.model.device_for(features)
         self._masks = features.valid[:, None][:, :0]
         self._masked_outputs = reading.outputs[:, None][:, :0]
         self._empty_outputs: Tensor | None = None
+        self.lessons: tuple[Tensor, Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.features)
 
     def plan_batches(self, size: int, *, shuffle: bool = False) -> list[Tensor]:
         """Rows in batches of like length: at most ``size`` each, and fewer where they are long."""
-        budget = max(size, 32) * 128
         if not shuffle:
-            return cut_batches(self._costs, budget, size)
+            return self._cut(torch.arange(len(self)), size)
         pools = torch.randperm(len(self)).split(8 * size)
-        batches = [
-            pool[rows] for pool in pools for rows in cut_batches(self._costs[pool], budget, size)
-        ]
+        batches = [rows for pool in pools for rows in self._cut(pool, size)]
         return [batches[i] for i in torch.randperm(len(batches))]
+
+    def _cut(self, pool: Tensor, size: int) -> list[Tensor]:
+        if self._lengths is not None:
+            pool = pool[self._lengths[pool].argsort(descending=True, stable=True)]
+        return [pool[rows] for rows in cut_batches(self._costs[pool], max(size, 32) * 128, size)]
 
     def batch(self, rows: Tensor) -> Batch:
         """The given examples, with all that is known about them filled in."""
@@ -94,9 +99,21 @@ class QueryCache:
         batch.masked_outputs = self._masked_outputs[rows].to(self._device)
         if self._empty_outputs is not None:
             batch.empty_outputs = self._empty_outputs[rows].to(self._device)
+        if self.lessons is not None:
+            batch.lessons = self.lessons[0][rows, :, : batch.valid.shape[1]].to(self._device)
+            batch.lesson_classes = self.lessons[1][rows].to(self._device)
         if self._labels is not None:
             batch.labels = self._labels[rows].to(self._device)
         return batch
+
+    def with_lessons(self, scores: Tensor, classes: Tensor) -> "QueryCache":
+        """The first ``n`` examples, with their ``(n, m, d)`` scores for ``(n, m)`` classes."""
+        rows = torch.arange(len(scores))
+        labels = None if self._labels is None else self._labels[rows]
+        features, reading = self.features.take(rows), self.reading.take(rows)
+        taught = QueryCache(features, reading, labels, self._oracle, self._layers)
+        taught.lessons = (scores[:, :, : features.valid.shape[1]], classes)
+        return taught
 
     @torch.no_grad()
     def collect(self, compute: Callable[[Batch], Tensor], size: int) -> Tensor:

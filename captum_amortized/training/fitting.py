@@ -32,6 +32,7 @@ from captum_amortized.training import preflight
 from captum_amortized.training.budget import JUDGED_CHECKS, Budget
 from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.examples import Examples, read_across_classes
+from captum_amortized.training.lessons import give_lessons, repeats, try_lesson
 from captum_amortized.training.loop import Schedule, train
 from captum_amortized.training.randomness import seeded
 from captum_amortized.training.recipe import MaskQueries, Recipe
@@ -48,6 +49,7 @@ class Method(Protocol):
 
     backbone: str | nn.Module
     output: str | None
+    _state: FittedState | None
 
     @property
     def report_k(self) -> int | float: ...
@@ -134,10 +136,11 @@ def _prepare(
     """Build untrained networks, having found all that can be wrong for a few dozen queries."""
     model, schema, corpus = material.model, material.schema, material.corpus
     order = torch.randperm(corpus.size)
-    sample = Examples.load(corpus, order[:_SAMPLE_SIZE]).features
+    examples = Examples.load(corpus, order[:_SAMPLE_SIZE], material.labels)
+    sample, recipe = examples.features, method.recipe()
     if advice := schema.advice(sample):
         warnings.warn(advice, stacklevel=4)
-    budget = Budget.plan(model, sample, method.recipe(), max_queries)
+    budget = Budget.plan(model, sample, recipe, max_queries)
 
     seen = sample.take(torch.arange(min(len(sample), _N_OUTPUTS_SEEN, budget.max_queries // 10)))
     raw = run_model(model, seen)
@@ -152,6 +155,11 @@ def _prepare(
         fingerprint = Fingerprint(probes, logits, is_half_precision(model.dtype))
 
     blueprint = draw_blueprint(oracle, method.backbone, sample)
+    state = FittedState(schema, oracle, blueprint, fingerprint)
+    if recipe.lessons is not None:
+        method._state = state  # Teaching may need to know what the outputs mean.
+        price = try_lesson(recipe.lessons, examples, oracle, max_queries)
+        budget = Budget.plan(model, sample, recipe, max_queries, price)
     pool_size = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
     pool = Examples.load(corpus, order[:pool_size], material.labels)
     if len(pool) < 3:
@@ -159,7 +167,7 @@ def _prepare(
             "fit needs at least 3 inputs with features, to train, stop and report on; got "
             f"{len(pool)}. A useful explainer takes a few hundred."
         )
-    state = FittedState(schema, oracle, blueprint.with_statistics(pool.features), fingerprint)
+    state.blueprint = blueprint.with_statistics(pool.features)
     if material.start is not None:
         _inherit(state, material.start)
     method._adopt(state)
@@ -177,7 +185,11 @@ def _inherit(state: FittedState, start: Start) -> None:
     ours, theirs = state.oracle.outputs, start.outputs
     if (ours.n_classes, ours.is_regression) != (theirs.n_classes, theirs.is_regression):
         raise ValueError(f"init_from explains {theirs.describe()}, not {ours.describe()}.")
-    state.blueprint = replace(state.blueprint, statistics=start.blueprint.statistics)
+    state.blueprint = replace(
+        state.blueprint,
+        statistics=start.blueprint.statistics,
+        n_features=start.blueprint.n_features,
+    )
     state.oracle.outputs = replace(ours, center=theirs.center, scale=theirs.scale)
 
 
@@ -192,7 +204,7 @@ def _train(
 ) -> Examples:
     """Fill the caches and run the loop. Returns the examples that were trained on."""
     oracle, layers, recipe = state.oracle, state.blueprint.layers, method.recipe()
-    masks_each = budget.masks_wanted
+    masks_each = budget.queries_each
     queries = query_limit - oracle.queries - preflight.N_CHECKED - len(stopping) * (1 + masks_each)
     expected = min(len(pool), queries // (1 + masks_each)) + len(stopping)
     with _counting(oracle, "Reading inputs", expected, schedule):
@@ -201,6 +213,10 @@ def _train(
     preflight.check_removal_matters(oracle, trained.features, reading.outputs)
     cache = QueryCache(trained.features, reading, trained.labels, oracle, layers)
     held_cache = QueryCache(stopping.features, held, stopping.labels, oracle, layers)
+
+    if recipe.lessons is not None:
+        cache, held_cache = _teach(recipe, oracle, budget, schedule, cache, held_cache, query_limit)
+        trained = trained.take(torch.arange(len(cache)))
 
     rounds: list[Callable[[], None]] = []
     if recipe.queries is not None:
@@ -223,6 +239,34 @@ def _train(
         default_steps=_HEAD_STEPS if state.blueprint.layout == "embeddings" else _SCRATCH_STEPS,
     )
     return trained
+
+
+def _teach(
+    recipe: Recipe,
+    oracle: Oracle,
+    budget: Budget,
+    schedule: Schedule,
+    cache: QueryCache,
+    held: QueryCache,
+    query_limit: int,
+) -> tuple[QueryCache, QueryCache]:
+    """Both caches with their lessons, less the examples that the budget did not reach."""
+    lessons, price, size = recipe.lessons, budget.price, len(cache) + len(held)
+    assert lessons is not None
+    assert price is not None
+    limit = query_limit - size * (budget.masks_wanted + 1 if recipe.queries else 0)
+    count = repeats(lessons, price, oracle.outputs.n_classes, (limit - oracle.queries) // size)
+    with _counting(oracle, "Querying the model", size * count * price.queries, schedule):
+        if recipe.validation_loss is not None:
+            held = give_lessons(lessons, held, oracle, price, count, limit)
+        cache = give_lessons(lessons, cache, oracle, price, count, limit)
+    assert cache.lessons is not None
+    scores = cache.lessons[0].transpose(1, 2)[cache.features.valid]
+    if not scores.any():
+        raise ValueError("Every score to learn from is zero. Check the teacher and the baselines.")
+    if lessons.review is not None:
+        lessons.review(scores)
+    return cache, held
 
 
 def _instalments(count: int, rounds: int) -> list[int]:

@@ -44,12 +44,12 @@ class _Updater:
             self._parameters, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
         )
 
-    def step(self, batch: Batch, progress: float) -> None:
+    def step(self, batch: Batch) -> None:
         """Update once. Over the phase's span, the rate rises briefly and falls along a cosine."""
         start, stop = self._phase.span
-        if not start <= progress < stop:
+        if not start <= batch.progress < stop:
             return
-        progress = (progress - start) / (stop - start)
+        progress = (batch.progress - start) / (stop - start)
         share = min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
         self._optimizer.param_groups[0]["lr"] = self._peak_rate * share
         for name, network in self._networks.items():
@@ -109,8 +109,9 @@ def train(
             for i, rows in enumerate(batches):
                 batch = cache.batch(rows)
                 done = epoch + (i + 0.5) / len(batches)
+                batch.progress = done / epochs
                 for updater in updaters:
-                    updater.step(batch, done / epochs)
+                    updater.step(batch)
                 bar.update(done - bar.n)
             networks.eval()
             if not all(p.isfinite().all() for p in networks.parameters()):

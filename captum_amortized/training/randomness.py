@@ -1,17 +1,33 @@
 """Random numbers that repeat, and leave the user's own sequences undisturbed."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed torch's global generators, which dropout and initialisation use, then restore them."""
-    gpus = list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []
-    with torch.random.fork_rng(devices=gpus):
+    """Seed the global generators, then restore them. Some Captum methods draw from NumPy's."""
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=(gpus := _gpus())):
         torch.default_generator.manual_seed(seed)
+        np.random.seed(seed % 2**32)
         if gpus:
             torch.cuda.manual_seed_all(seed)
-        yield
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+
+
+def random_state() -> bytes:
+    """A value that changes whenever a global generator is drawn from."""
+    states = (torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus()))
+    return pickle.dumps([np.random.get_state(), *(state.numpy() for state in states)])
+
+
+def _gpus() -> list[int]:
+    return list(range(torch.cuda.device_count())) if torch.cuda.is_initialized() else []

@@ -41,6 +41,23 @@ class MaskQueries:
 
 
 @dataclass(frozen=True)
+class Lessons:
+    """Scores that a slow method works out for the examples before training, to learn from.
+
+    Attributes:
+        teach: From a batch and ``(B,)`` classes to ``(B, d)`` scores. It may query the model, and
+            what that costs decides how many examples are used.
+        every_class: Whether to ask about other classes than the predicted one too. With few
+            examples and budget to spare, each then gets several lessons.
+        review: Called once before training, with the scores of all features in all lessons.
+    """
+
+    teach: Callable[[Batch, Tensor], Tensor]
+    every_class: bool = False
+    review: Callable[[Tensor], None] | None = None
+
+
+@dataclass(frozen=True)
 class Recipe:
     """All that the loop needs to know about a method.
 
@@ -51,9 +68,11 @@ class Recipe:
             explainer with the explained model, never with the method's own approximator. By
             default the model is asked how good the explainer's top features are.
         learning_rate: The peak rate of AdamW, unless the user gives another.
+        lessons: What fills ``batch.lessons`` and ``batch.lesson_classes``.
     """
 
     phases: Sequence[Phase]
     queries: MaskQueries | None = None
     validation_loss: Callable[[Batch], Tensor] | None = None
     learning_rate: float = 2e-3
+    lessons: Lessons | None = None

@@ -1,0 +1,56 @@
+"""CXPlain: Schwab and Karlen, "Causal Explanations for Model Interpretation under Uncertainty"."""
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import log_shares
+from captum_amortized.training import Batch, Lessons, Phase, Recipe
+
+
+class CXPlain(AmortizedAttribution):
+    """Each feature's share of the harm that removing features one at a time does to the model.
+
+    Harm is the rise of the model's loss against ``fit``'s ``labels``, as in the paper. Without
+    labels, it is against the model's own prediction. Every training example costs a query for
+    each of its features, so group them where there are many.
+
+    Scores sum to one. ``target`` cannot change them. The arguments are those of
+    :class:`AmortizedAttribution`.
+    """
+
+    score_kind = "selection"
+    is_class_specific = False
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        return {"explainer": factory.scorer()}
+
+    def recipe(self) -> Recipe:
+        return Recipe(
+            phases=[Phase(self._loss, trains=("explainer",))],
+            lessons=Lessons(lambda batch, _classes: self._shares_of_harm(batch)),
+            validation_loss=self._loss,
+        )
+
+    def score(self, batch: Batch) -> Tensor:
+        return self._log_scores(batch).exp()
+
+    def _log_scores(self, batch: Batch) -> Tensor:
+        return log_shares(self.networks["explainer"](batch)[..., 0], batch.valid)
+
+    def _shares_of_harm(self, batch: Batch) -> Tensor:
+        """Omega: the rises in loss, as shares of their sum; equal shares if there is no rise."""
+        outputs = self.outputs
+        truth = batch.outputs if batch.labels is None else outputs.from_labels(batch.labels)
+        # A confident model's losses are too small for single precision.
+        logits = torch.cat([batch.outputs[:, None], batch.ablated_outputs], dim=1).cpu().double()
+        losses = outputs.loss(logits, truth[:, None].to(logits).expand_as(logits), hard=True)
+        rises = (losses[:, 1:] - losses[:, :1]).clamp(min=torch.finfo(losses.dtype).tiny)
+        rises = rises * batch.valid.cpu()
+        return (rises / rises.sum(dim=1, keepdim=True)).to(batch.outputs)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """The causal loss, KL(Omega || scores)."""
+        omega = batch.lessons[:, 0]
+        return (omega.xlogy(omega) - omega * self._log_scores(batch)).sum(dim=1).mean()

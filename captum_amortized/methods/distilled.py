@@ -1,0 +1,83 @@
+"""Any Captum method, amortized: Covert et al., "Stochastic Amortization", NeurIPS 2024."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from captum.attr import ShapleyValueSampling
+from torch import Tensor, nn
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.training import Batch, Lessons, Phase, Recipe
+from captum_amortized.training.teachers import CaptumMethod, Teacher, check_teacher
+
+
+class Distilled(AmortizedAttribution):
+    """The scores of a Captum method that you already trust, for the cost of one prediction.
+
+    A network is fitted by least squares to the teacher's scores. These may be cheap and noisy:
+    the noise averages out over the examples, and what remains is the teacher's mean answer.
+    Scores are in the teacher's units.
+
+    Args:
+        forward_func: As for :class:`AmortizedAttribution`.
+        tokenizer: Likewise.
+        backbone: Likewise.
+        output: Likewise.
+        teacher: A Captum class, such as ``Lime`` or ``IntegratedGradients``, or a function from a
+            forward function to an instance. These explain the target's log-odds. Or an instance
+            that you built on the same model, which explains what its own forward function
+            returns. It is not saved.
+        teacher_options: Keywords for its ``attribute``. Unless they say otherwise, it takes few
+            samples or steps, so that the budget covers many examples.
+    """
+
+    score_kind = "additive"
+    is_class_specific = True
+    unsaved_keywords = ("teacher", "teacher_options")
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        teacher: CaptumMethod = ShapleyValueSampling,
+        teacher_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        check_teacher("teacher", teacher, teacher_options)
+        self.teacher, self.teacher_options = teacher, teacher_options
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        explainer = factory.scorer(self.outputs.n_classes)
+        explainer.register_buffer("unit", torch.ones(()))
+        return {"explainer": explainer}
+
+    def recipe(self) -> Recipe:
+        teacher = Teacher("teacher", self.teacher, self.teacher_options)
+        return Recipe(
+            phases=[Phase(self._loss, trains=("explainer",))],
+            lessons=Lessons(teacher, every_class=True, review=self._set_unit),
+            validation_loss=self._loss,
+        )
+
+    def score(self, batch: Batch) -> Tensor:
+        scores: Tensor = self.networks["explainer"](batch)
+        return scores * self._unit
+
+    @property
+    def _unit(self) -> Tensor:
+        return self.networks["explainer"].get_buffer("unit")
+
+    def _set_unit(self, scores: Tensor) -> None:
+        """One scale for all examples. A scale for each would bias the mean that is learned."""
+        self._unit.copy_(scores.double().square().mean().sqrt())
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """The mean squared error over features, for the class of each lesson."""
+        found = self.score(batch).transpose(1, 2).take_along_dim(batch.lesson_classes[..., None], 1)
+        errors = ((found - batch.lessons) / self._unit).square().mean(dim=1)
+        return errors[batch.valid].mean()

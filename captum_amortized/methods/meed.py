@@ -1,0 +1,159 @@
+"""MEED: Liang et al., "Adversarial Infidelity Learning for Model Interpretation", KDD 2020."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.errors import check_choice, check_number
+from captum_amortized.features.ranking import check_k
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import check_k_hot, log_shares, relaxed_k_hot
+from captum_amortized.training import Batch, Lessons, Phase, Recipe
+from captum_amortized.training.teachers import CaptumMethod, Teacher, check_teacher
+
+_N_DIRECTIONS = 128
+# The prior fades as over the paper's epochs, however many this fit has.
+_PAPERS_EPOCHS = 20
+# What the prior leaves to a feature that it scores 0, as a share of the mean.
+_PRIOR_FLOOR = 0.01
+
+
+class MEED(AmortizedAttribution):
+    """The ``k`` features that give the model's prediction, and without which it is lost.
+
+    As in :class:`L2X`, an approximator predicts the model's output from the selected features.
+    An adversary tries the same from the unselected ones, and the explainer learns to defeat it.
+
+    Scores are selection probabilities, which sum to one. ``target`` cannot change them.
+    The paper's original is ``prior=captum.attr.InputXGradient``.
+
+    Args:
+        forward_func: As for :class:`AmortizedAttribution`.
+        tokenizer: Likewise.
+        backbone: Likewise.
+        output: Likewise.
+        k: How many features to select: a count, or a share of each example's.
+        temperature: Of the Gumbel-softmax draws.
+        use_output: Whether the explainer sees the model's prediction.
+        adversary: Its loss: ``"cross_entropy"``, ``"wasserstein"``, or ``None`` for no adversary.
+        adversary_weight: The weight of that loss.
+        prior: A Captum method whose scores' sizes guide the first selections, and then fade. It
+            takes the forms of :class:`Distilled`'s teacher, and is not saved.
+        prior_options: Keywords for its ``attribute``.
+        prior_weight: The weight of a fading loss that also draws the explainer towards it.
+    """
+
+    score_kind = "selection"
+    is_class_specific = False
+    unsaved_keywords = ("prior", "prior_options")
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        k: int | float = 0.2,
+        temperature: float = 0.5,
+        use_output: bool = True,
+        adversary: str | None = "cross_entropy",
+        adversary_weight: float = 1.0,
+        prior: CaptumMethod | None = None,
+        prior_options: Mapping[str, Any] | None = None,
+        prior_weight: float = 0.0,
+    ) -> None:
+        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        check_choice("use_output", use_output, (True, False))
+        check_choice("adversary", adversary, ("cross_entropy", "wasserstein", None))
+        if prior is not None:
+            check_teacher("prior", prior, prior_options)
+        self.k = check_k(k)
+        self.temperature = check_number("temperature", temperature, positive=True)
+        self.adversary_weight = check_number("adversary_weight", adversary_weight)
+        self.prior_weight = check_number("prior_weight", prior_weight)
+        self.use_output, self.adversary = use_output, adversary
+        self.prior, self.prior_options = prior, prior_options
+
+    @property
+    def report_k(self) -> int | float:
+        return self.k
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        check_k_hot(self.k, factory.n_features)
+        explainer = factory.scorer(use_output=self.use_output)
+        return {"explainer": explainer} | {name: factory.predictor() for name in self._predictors}
+
+    def recipe(self) -> Recipe:
+        lessons = None
+        if self.prior is not None:
+            lessons = Lessons(Teacher("prior", self.prior, self.prior_options))
+        return Recipe(
+            phases=[
+                Phase(self._approximators_loss, trains=self._predictors),
+                Phase(self._explainers_loss, trains=("explainer",)),
+            ],
+            lessons=lessons,
+        )
+
+    def score(self, batch: Batch) -> Tensor:
+        return self._log_z(batch).exp()
+
+    @property
+    def _predictors(self) -> tuple[str, ...]:
+        return ("approximator", "adversary") if self.adversary else ("approximator",)
+
+    def _log_z(self, batch: Batch) -> Tensor:
+        return log_shares(self.networks["explainer"](batch)[..., 0], batch.valid)
+
+    def _with_prior(self, batch: Batch, log_z: Tensor) -> Tensor:
+        """Eq. 12: the geometric mean of m parts of the explainer and one of the prior."""
+        if self.prior is None:
+            return log_z
+        sizes = batch.lessons[:, 0].abs()
+        mean = sizes.sum(dim=1, keepdim=True) / batch.valid.sum(dim=1, keepdim=True)
+        log_r = (sizes / mean.clamp(min=torch.finfo().tiny) + _PRIOR_FLOOR).log()
+        m = _PAPERS_EPOCHS * batch.progress
+        return log_shares(torch.lerp(log_z, log_r, 1 / (m + 1)), batch.valid)
+
+    def _approximators_loss(self, batch: Batch) -> Tensor:
+        """Eq. 7: L_s + L_u."""
+        with torch.no_grad():
+            guided = self._with_prior(batch, self._log_z(batch))
+        return self._selection_loss(batch, guided, for_explainer=False)
+
+    def _explainers_loss(self, batch: Batch) -> Tensor:
+        """Eq. 8, L_s - L_u, with the warm start's L_e of Eq. 13."""
+        log_z = self._log_z(batch)
+        guided = self._with_prior(batch, log_z)
+        gaps = (guided.detach().exp() - log_z.exp()).abs().sum(dim=1) / batch.valid.sum(dim=1)
+        warm_start = gaps.mean() / (_PAPERS_EPOCHS * batch.progress + 1)
+        loss = self._selection_loss(batch, guided, for_explainer=True)
+        return loss + self.prior_weight * warm_start
+
+    def _selection_loss(self, batch: Batch, log_z: Tensor, *, for_explainer: bool) -> Tensor:
+        outputs, wanted = self.outputs, batch.outputs
+        selection = relaxed_k_hot(log_z, batch.valid, self.k, self.temperature)
+        selected = outputs.loss(self.networks["approximator"](batch, selection), wanted).mean()
+        if self.adversary is None:
+            return selected
+        guess = self.networks["adversary"](batch, (1 - selection) * batch.valid)
+        if self.adversary == "wasserstein":
+            points = (outputs.probabilities(x) / outputs.scale for x in (guess, wanted))
+            unselected = sliced_wasserstein(*points) * (-1 if for_explainer else 1)
+        else:
+            # Appendix B.1: a negated cross-entropy has no floor, so the target is flipped instead.
+            target = outputs.opposite(wanted) if for_explainer else wanted
+            unselected = outputs.loss(guess, target).mean()
+        return selected + self.adversary_weight * unselected
+
+
+def sliced_wasserstein(first: Tensor, second: Tensor) -> Tensor:
+    """The mean distance between two ``(B, C)`` samples, each sorted along random directions."""
+    directions = F.normalize(torch.randn(first.shape[1], _N_DIRECTIONS).to(first), dim=0)
+    first, second = ((x @ directions).sort(dim=0).values for x in (first, second))
+    return (first - second).abs().mean()

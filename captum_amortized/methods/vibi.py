@@ -1,0 +1,65 @@
+"""VIBI: Bang et al., "Explaining a Black-box Using Deep Variational Information Bottleneck"."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_number
+from captum_amortized.features.ranking import count_for
+from captum_amortized.methods.l2x import L2X
+from captum_amortized.sampling import log_shares
+from captum_amortized.training import Batch
+
+
+class VIBI(L2X):
+    """:class:`L2X` with an information bottleneck, which keeps selections close to uniform.
+
+    The approximator imitates the model's decisions rather than its probabilities. The paper's
+    original is ``use_output=False, debias=None``.
+
+    Args:
+        forward_func: As for :class:`AmortizedAttribution`.
+        tokenizer: Likewise.
+        backbone: Likewise.
+        output: Likewise.
+        k: As for :class:`L2X`.
+        temperature: Likewise.
+        use_output: Likewise.
+        debias: Likewise.
+        beta: The weight of what the ``k`` draws tell about the input.
+    """
+
+    _hard_labels = True
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        k: int | float = 0.2,
+        temperature: float = 0.7,
+        use_output: bool = True,
+        debias: str | None = "pretraining",
+        beta: float = 0.1,
+    ) -> None:
+        super().__init__(
+            forward_func,
+            tokenizer=tokenizer,
+            backbone=backbone,
+            output=output,
+            k=k,
+            temperature=temperature,
+            use_output=use_output,
+            debias=debias,
+        )
+        self.beta = check_number("beta", beta)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """L2X's loss, plus beta k KL(p || uniform)."""
+        logits = self._logits(batch)
+        log_p = log_shares(logits, batch.valid)
+        divergence = (log_p.exp() * log_p * batch.valid).sum(dim=1) + batch.valid.sum(dim=1).log()
+        compression = (count_for(self.k, batch.valid) * divergence).mean()
+        return self._selection_loss(batch, logits) + self.beta * compression

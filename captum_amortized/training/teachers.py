@@ -1,0 +1,198 @@
+"""Running one of Captum's methods on training examples, for a score per feature."""
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from captum import attr
+from torch import Tensor, nn
+
+from captum_amortized.metrics.removal import feature_scores
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.modules import evaluating, modules_behind
+from captum_amortized.models.oracle import Oracle, OutOfQueries
+from captum_amortized.models.outputs import OutputSpace
+
+#: An instance, or a class or function that makes one from a forward function.
+CaptumMethod = attr.Attribution | Callable[..., attr.Attribution]
+
+_CHEAP_SETTINGS: tuple[tuple[Any, str, int], ...] = (
+    (attr.Lime, "n_samples", 16),
+    (attr.ShapleyValueSampling | attr.GradientShap, "n_samples", 1),
+    (attr.IntegratedGradients | attr.LayerIntegratedGradients, "n_steps", 8),
+    (attr.Attribution, "perturbations_per_eval", 64),
+)
+_OURS_TO_GIVE = ("inputs", "target", "additional_forward_args", "feature_mask")
+# Captum says these of every call on ids, and scikit-learn of a regression on few samples.
+_EXPECTED_WARNINGS = r"Input Tensor \d+ |Objective did not converge|Setting (forward|backward)"
+_BACKWARD_COST = 3
+
+
+def check_teacher(keyword: str, method: object, options: object) -> None:
+    """Raise unless a method and its options have the forms that a ``Teacher`` takes."""
+    is_foreign_class = inspect.isclass(method) and not issubclass(method, attr.Attribution)
+    if is_foreign_class or not (isinstance(method, attr.Attribution) or callable(method)):
+        raise TypeError(
+            f"{keyword} must be a Captum attribution or its class, such as captum.attr.Lime; "
+            f"got {method!r:.80}."
+        )
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"{keyword}_options must be a dict of keywords; got {options!r:.80}.")
+    if clash := [name for name in _OURS_TO_GIVE if name in (options or {})]:
+        raise ValueError(f"{keyword}_options cannot hold {clash[0]!r}, which comes from fit().")
+
+
+class Teacher:
+    """A Captum method as a function from a batch and ``(B,)`` classes to ``(B, d)`` scores."""
+
+    def __init__(
+        self, keyword: str, method: CaptumMethod, options: Mapping[str, Any] | None
+    ) -> None:
+        self._keyword, self._method, self._options = keyword, method, dict(options or {})
+
+    def __call__(self, batch: Batch, classes: Tensor) -> Tensor:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", _EXPECTED_WARNINGS)
+                scores = self._teach(batch, classes)
+        except OutOfQueries:
+            raise
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"The {self._keyword} failed: {error}\nIt must work on the explainer's own model "
+                "and inputs. Gradients need a differentiable model, and for ids a layer method, "
+                "as in lambda f: LayerIntegratedGradients(f, model.embedding)."
+            ) from error
+        if not scores.isfinite().all():
+            raise ValueError(f"The {self._keyword} returned scores that are not finite.")
+        return scores.detach().float() * batch.valid
+
+    def _teach(self, batch: Batch, classes: Tensor) -> Tensor:
+        method, is_own = self._method, isinstance(self._method, attr.Attribution)
+        if not isinstance(method, attr.Attribution):
+            make, method = method, method(_LogOdds(batch.oracle))
+            if not isinstance(method, attr.Attribution):
+                raise TypeError(f"it made a {type(method).__name__}, and no Captum attribution.")
+        if "feature_mask" not in _parameters(method):
+            return self._on_inputs(method, batch, classes, is_own=is_own)
+        scores = torch.zeros(batch.valid.shape, device=batch.valid.device)
+        for row in range(len(batch)):
+            one = Batch(batch.features.take(torch.tensor([row])), batch.oracle, ())
+            found = (
+                self._on_inputs(method, one, classes[[row]], is_own=is_own)
+                if is_own or isinstance(method, attr.NoiseTunnel)
+                else self._on_switches(make(partial(_switched, one)), one, int(classes[row]))
+            )
+            scores[row, : found.shape[1]] = found[0]
+        return scores
+
+    def _on_switches(self, method: attr.Attribution, one: Batch, target: int) -> Tensor:
+        """Show a perturbation method one switch per feature, so that it follows our removal."""
+        switches = one.valid[one.valid][None].float()
+        found = method.attribute(switches, target=target, **self._keywords(method))
+        return torch.zeros_like(one.valid, dtype=found.dtype).masked_scatter(one.valid, found)
+
+    def _on_inputs(
+        self, method: attr.Attribution, batch: Batch, classes: Tensor, *, is_own: bool
+    ) -> Tensor:
+        oracle, features, accepted = batch.oracle, batch.features, _parameters(method)
+        perturbs = "perturbations_per_eval" in accepted
+        continuous = isinstance(method, attr.NoiseTunnel) or not perturbs
+        inputs, baselines, args = oracle.model.captum_arguments(
+            features,
+            continuous=continuous and not isinstance(_inner(method), attr.LayerAttribution),
+            deleting=perturbs,
+        )
+        masks = (g.clamp(min=0) for g in features.groups)
+        offered = {
+            "baselines": baselines,
+            "feature_mask": tuple(
+                g.reshape(*g.shape, *[1] * (x.dim() - g.dim()))
+                for g, x in zip(masks, inputs, strict=True)
+            ),
+        }
+        keywords = {name: value for name, value in offered.items() if name in accepted}
+        target, signs = _raw_targets(oracle.outputs, classes) if is_own else (classes, 1)
+        tokens = float(oracle.model.costs(features).float().mean())
+        before = oracle.queries
+        with evaluating(modules_behind(method.forward_func) + oracle.model.modules):
+            found = _counted(
+                method, oracle, tokens * (1 if perturbs else _BACKWARD_COST)
+            ).attribute(
+                inputs,
+                target=target,
+                additional_forward_args=args or None,
+                **keywords | self._keywords(method),
+            )
+        if oracle.queries == before:  # DeepLift and its like call a module of their own.
+            oracle.charge(len(batch), _BACKWARD_COST * tokens * len(batch))
+        found = found if isinstance(found, tuple) else (found,)
+        return signs * feature_scores(features, found, "mean" if perturbs else "sum")
+
+    def _keywords(self, method: attr.Attribution) -> dict[str, Any]:
+        accepted = _parameters(method)
+        if unknown := sorted(set(self._options) - accepted):
+            raise TypeError(f"{type(method).__name__}.attribute() takes no {unknown[0]!r}.")
+        cheap = {
+            name: value
+            for kind, name, value in _CHEAP_SETTINGS
+            if isinstance(_inner(method), kind) and name in accepted
+        }
+        return cheap | self._options
+
+
+class _LogOdds(nn.Module):
+    """The explained model, with each class's log-odds as its outputs."""
+
+    def __init__(self, oracle: Oracle) -> None:
+        super().__init__()
+        self.model, self._outputs = oracle.model.forward_func, oracle.outputs
+
+    def forward(self, *arguments: Any) -> Tensor:
+        raw = self.model(*arguments).reshape(len(arguments[0]), -1)
+        return self._outputs.log_odds(self._outputs.to_logits(raw))
+
+
+def _switched(one: Batch, switches: Tensor) -> Tensor:
+    """The log-odds of one example, for each row of switches that keep its features."""
+    keep = one.valid.expand(len(switches), -1)
+    rows = torch.zeros(len(switches), dtype=torch.long)
+    logits = one.oracle.predict(one.features, keep.masked_scatter(keep, switches != 0), rows)
+    return one.oracle.outputs.log_odds(logits)
+
+
+def _inner(method: attr.Attribution) -> attr.Attribution:
+    return method.attribution_method if isinstance(method, attr.NoiseTunnel) else method
+
+
+def _parameters(method: attr.Attribution) -> set[str]:
+    both = (inspect.signature(x.attribute).parameters for x in (method, _inner(method)))
+    return {name for parameters in both for name in parameters}
+
+
+def _counted(method: attr.Attribution, oracle: Oracle, tokens_each: float) -> attr.Attribution:
+    """A twin of ``method`` whose model calls are charged to the fit."""
+    twin, forward = copy.copy(method), method.forward_func
+
+    def charged(*arguments: Any) -> Any:
+        oracle.charge(len(arguments[0]), tokens_each * len(arguments[0]))
+        return forward(*arguments)
+
+    twin.forward_func = charged
+    if isinstance(twin, attr.NoiseTunnel):
+        twin.attribution_method = _counted(twin.attribution_method, oracle, tokens_each)
+    return twin
+
+
+def _raw_targets(outputs: OutputSpace, classes: Tensor) -> tuple[Any, Tensor | int]:
+    """Captum's target for the model's own outputs, and the sign that makes it the class's."""
+    if outputs.is_single:
+        return (0,) * len(outputs.shape) or None, (2 * classes - 1)[:, None]
+    if not outputs.shape:
+        return None, 1
+    return [tuple(map(int, np.unravel_index(c, outputs.shape))) for c in classes.tolist()], 1
