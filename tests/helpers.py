@@ -2,9 +2,20 @@ import warnings
 
 import torch
 
-from captum_amortized import AIM, L2X, FaithfulnessWarning, FastSHAP
+from captum_amortized import (
+    AIM,
+    INVASE,
+    L2X,
+    MEED,
+    REALX,
+    VIBI,
+    CXPlain,
+    Distilled,
+    FaithfulnessWarning,
+    FastSHAP,
+)
 
-METHODS = [AIM, FastSHAP, L2X]
+METHODS = [AIM, CXPlain, Distilled, FastSHAP, INVASE, L2X, MEED, REALX, VIBI]
 
 WEIGHTS = torch.tensor(
     [[1.0, 0.0, -1.0], [0.0, 2.0, 0.0], [-1.5, 0.0, 0.5], [0.0, 0.0, 0.0], [0.5, -1.0, 1.0]]
@@ -52,6 +63,15 @@ def count_examples(module):
     sizes = []
     module.register_forward_hook(lambda _module, _inputs, result: sizes.append(len(result.logits)))
     return sizes
+
+
+def with_fixed_networks(explainer, /, **networks):
+    """The losses of an explainer with constant networks, so that they can be worked out by hand."""
+    quick_fit(explainer, rows(30, 2), epochs=1)
+    for name, value in networks.items():
+        fixed = value if callable(value) else lambda *_, value=value: torch.tensor([value])
+        explainer.networks[name].forward = fixed
+    return [phase.loss for phase in explainer.recipe().phases]
 
 
 def correlation(first, second):

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from captum.attr import InputXGradient
 
 import captum_amortized
-from captum_amortized import AIM, L2X, AmortizedAttribution
+from captum_amortized import AIM, L2X, MEED, AmortizedAttribution
 from captum_amortized.networks import MaskedPredictor
 from captum_amortized.testing import check_explainer
 from tests.outside_method import LocalRegression
@@ -26,6 +27,8 @@ def test_methods(method):
     [
         (AIM, {"random_share": 0, "hard_labels": True, "intercept": False, "backbone": "scratch"}),
         (L2X, {"use_output": False}),
+        (L2X, {"debias": "weighting", "use_output": False}),
+        (MEED, {"prior": InputXGradient}),
     ],
 )
 def test_other_settings(method, keywords):

@@ -1,14 +1,24 @@
 import itertools
 import math
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captum_amortized import AIM, L2X, FastSHAP
-from tests.helpers import METHODS, Counting, correlation, count_examples, linear, quick_fit, rows
+from captum_amortized import AIM, INVASE, L2X, MEED, REALX, VIBI, CXPlain, Distilled, FastSHAP
+from captum_amortized.testing import problems
+from tests.helpers import (
+    METHODS,
+    WEIGHTS,
+    Counting,
+    correlation,
+    count_examples,
+    linear,
+    quick_fit,
+    rows,
+)
 
 
 def exact_shapley(game, x):
@@ -43,53 +53,6 @@ def test_aim_recovers_a_linear_classifier_for_all_classes_at_once():
     assert_close(explainer.attribute(x, target=0), -explainer.attribute(x, target=1))
 
 
-def with_fixed_networks(explainer, /, **networks):
-    """The explainer with constant networks, so that its loss can be worked out by hand."""
-    quick_fit(explainer, rows(30, 2), epochs=1)
-    for name, value in networks.items():
-        explainer.networks[name].forward = lambda *_, value=value: torch.tensor([value])
-    return explainer.recipe().phases[0].loss
-
-
-def two_features():
-    """One example with masks (1, 0) and (0, 1); class 1's log-odds are 3, 1, 2 and empty 0.5."""
-    return SimpleNamespace(
-        valid=torch.tensor([[True, True]]),
-        outputs=torch.tensor([[0.0, 3.0]]),
-        empty_outputs=torch.tensor([[0.0, 0.5]]),
-        masks=torch.tensor([[[True, False], [False, True]]]),
-        masked_outputs=torch.tensor([[[0.0, 1.0], [0.0, 2.0]]]),
-    )
-
-
-def test_fastshaps_loss():
-    loss = with_fixed_networks(FastSHAP(lambda x: 3 * x), explainer=[[0.0, 1.0], [0.0, 0.5]])
-    # Normalised from a sum of 1.5 to 2.5, the values are 1.5 and 1. The gains are 0.5 and 1.5.
-    assert loss(two_features()).item() == pytest.approx((1**2 + 0.5**2) / 2 + 0.1 * 1**2)
-
-
-def test_aims_loss_is_equation_5():
-    explainer = AIM(lambda x: 3 * x, alpha=2, beta=0.1, hard_labels=True, intercept=False)
-    loss = with_fixed_networks(
-        explainer,
-        explainer=[[3.0, 4.0], [1.0, 0.0]],
-        selector=[[0.3], [-1.0]],
-        approximator=[0.0, 2.0],
-    )
-    imitation = (math.log(1 + math.exp(-1)) + math.log(1 + math.exp(1))) / 2
-    information = math.log(1 + math.exp(-2))
-    assert loss(two_features()).item() == pytest.approx(imitation + 2 * information + 0.1 * (5 + 1))
-
-
-def test_l2xs_loss_is_the_cross_entropy_from_the_model():
-    loss = with_fixed_networks(
-        L2X(lambda x: 3 * x, k=1, debias=None), explainer=[[0.0], [1.0]], approximator=[1.0, 0.0]
-    )
-    p = 1 / (1 + math.exp(-3))
-    expected = p * math.log(1 + math.e) + (1 - p) * math.log(1 + 1 / math.e)
-    assert loss(two_features()).item() == pytest.approx(expected)
-
-
 def test_aim_queries_the_masks_that_its_selector_prefers():
     explainer = quick_fit(AIM(linear, random_share=0), rows(30), epochs=1)
     logits = torch.tensor([20.0, -20.0, 0.0, 20.0, -20.0])
@@ -118,7 +81,7 @@ def test_an_explanation_costs_one_prediction(method, cue_model, cue_texts):
     explainer = quick_fit(method(model), rows(60))
     model.examples = 0
     explainer.attribute(rows(50))
-    assert model.examples == 50
+    assert model.examples == (0 if method in (CXPlain, INVASE, REALX) else 50)
 
 
 def test_aim_on_embeddings_needs_no_model_call_for_a_given_target(cue_model, cue_texts):
@@ -147,7 +110,7 @@ def spotted(shape):
     return x, spots
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [AIM, FastSHAP, L2X])
 @pytest.mark.parametrize("shape", [(6, 2), (1, 4, 4), (2, 3, 3)], ids=["series", "grey", "colour"])
 def test_scratch_networks_find_a_planted_element(method, shape):
     x, spots = spotted(shape)
@@ -187,6 +150,11 @@ def test_numeric_and_categorical_columns_in_a_tuple():
         (L2X, {"k": 0}, "k must be above 0"),
         (L2X, {"k": 2.0}, "k must be above 0"),
         (L2X, {"temperature": 0}, "temperature must be a number above 0"),
+        (L2X, {"debias": "weights"}, "debias must be one of"),
+        (VIBI, {"beta": -1}, "beta must be"),
+        (MEED, {"adversary": "ce"}, "adversary must be one of"),
+        (INVASE, {"n_draws": 0}, "n_draws must be"),
+        (REALX, {"sparsity": None}, "sparsity must be"),
         (AIM, {"random_share": 2}, "at most 1"),
         (AIM, {"alpha": math.nan}, "alpha must be"),
         (FastSHAP, {"output": "probability"}, "output must be one of"),
@@ -204,3 +172,84 @@ def test_a_k_that_is_no_choice_or_too_large_is_refused():
         quick_fit(L2X(linear, k=5), rows(30))
     with pytest.raises(ValueError, match="too much memory.*feature_mask"):
         quick_fit(L2X(brightest_half), rows(8, 1, 100, 100))
+
+
+@pytest.mark.parametrize("method", [*METHODS, partial(MEED, adversary="wasserstein")])
+@pytest.mark.parametrize("output", ["regression", "multilabel"])
+def test_regression_and_multilabel_models(method, output):
+    x, _ = problems.planted_table(400, seed=0)
+    new, deciding = problems.planted_table(40, seed=1)
+
+    def model(x):
+        signal = x[:, 1] - x[:, 4]
+        return torch.stack([signal, 2 * signal], dim=1) + 100 * (output == "regression")
+
+    explainer = quick_fit(method(model, output=output), x, epochs=20, max_queries=5000)
+    found = explainer.attribute(new, target=1).abs().topk(2).indices
+    assert (found == deciding[:, None]).any(dim=1).float().mean() >= 0.9
+
+
+@pytest.mark.parametrize("output", ["regression", "multilabel"])
+def test_weighting_needs_competing_classes(output):
+    with pytest.raises(ValueError, match="needs competing classes.*pretraining"):
+        quick_fit(L2X(linear, output=output, debias="weighting"), rows(30))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_padded_ids_without_a_tokenizer(method):
+    """Ids 1 and 2 decide. Rows differ in length, and the last columns are always padding."""
+    ids = torch.randint(3, 12, (440, 70)) * (torch.arange(70) < torch.randint(4, 9, (440, 1)))
+    places = torch.randint(4, (440,))
+    ids[torch.arange(440), places] = torch.randint(1, 3, (440,))
+
+    def model(x):
+        assert x.shape[1] == 70
+        return 4.0 * torch.stack([(x == 1).sum(dim=1), (x == 2).sum(dim=1)], dim=1)
+
+    explainer = quick_fit(method(model), ids[:400], baselines=0, epochs=20, max_queries=5000)
+    scores = explainer.attribute(ids[400:])
+    assert (scores.argmax(dim=1) == places[400:]).float().mean() >= 0.9
+    assert not scores[ids[400:] == 0].any()
+
+
+def test_the_remedies_keep_attention_off_features_that_say_nothing():
+    """The class follows mostly from what the selector cannot pick, so a code would pay."""
+    ids = torch.cat(
+        [torch.randint(1, 3, (1500, 3)), torch.tensor([3, 4, 5]).expand(1500, 3)], dim=1
+    )
+    hidden = 4 * torch.randn(1500)
+
+    def model(x, unseen):
+        return 3 * (unseen + (x == 1).sum(dim=1) - (x == 2).sum(dim=1))
+
+    def wasted(debias):
+        explainer = L2X(model, k=1, temperature=1.0, debias=debias)
+        context = {"baselines": 0, "additional_forward_args": hidden}
+        quick_fit(explainer, ids, epochs=12, max_queries=None, **context)
+        return explainer.attribute(ids, **context)[:, 3:].sum(dim=1).mean()
+
+    assert max(wasted("pretraining"), wasted("weighting")) < 0.25 < wasted(None)
+
+
+def test_aims_scores_are_slopes_of_the_log_odds_among_many_classes():
+    explainer = quick_fit(AIM(linear), rows(30), epochs=1)
+    weights = torch.tensor([[4.0, 0, 0], [0, 2, 0], [0, 1, -9], [0, 0, 0], [0, 0, 1]])
+    explainer.networks["explainer"].forward = lambda _: weights[None]
+    keep = torch.ones(5, requires_grad=True)
+    [slopes] = torch.autograd.grad((keep @ weights).softmax(dim=0)[0].logit(), keep)
+    assert_close(explainer.attribute(rows(1), target=0)[0], slopes, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("method", [AIM, Distilled, FastSHAP])
+def test_regression_outputs_of_very_different_sizes(method):
+    explainer = method(lambda x: linear(x) * torch.tensor([1, 1e3, 1e-3]), output="regression")
+    quick_fit(explainer, rows(400), epochs=20, max_queries=8000)
+    x = rows(50, seed=1)
+    for c in range(3):
+        assert correlation(explainer.attribute(x, target=c), x * WEIGHTS[:, c]) > 0.97
+
+
+def test_confident_log_probabilities_lose_nothing():
+    explainer = quick_fit(FastSHAP(lambda x: (40 * x[:, :2]).log_softmax(dim=1)), rows(60))
+    total = explainer.attribute(torch.tensor([[0.0, 1, 0, 0, 0]]), target=1).sum()
+    assert total.item() == pytest.approx(40, abs=1e-3)

@@ -90,7 +90,7 @@ def test_multi_label_probabilities_are_recognised():
             (math.log(2) + math.log(4 / 3) / 3 + 2 * math.log(4) / 3) / 2,
         ),
         (
-            OutputSpace("regression", (2,), scale=2),
+            OutputSpace("regression", (2,), scales=(2, 2)),
             False,
             (math.log(2) ** 2 + math.log(6) ** 2) / 8,
         ),

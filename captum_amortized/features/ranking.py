@@ -1,5 +1,6 @@
 """The one rule for which features are the top ``k``."""
 
+from fractions import Fraction
 from numbers import Integral, Real
 
 import torch
@@ -24,8 +25,9 @@ def count_for(k: int | float, valid: Tensor) -> Tensor:
     available = valid.sum(dim=-1)
     if isinstance(k, int):
         return available.clamp(max=k)
-    # In billionths, because 0.2 * 15 is a little over 3 in floating point.
-    return -(-round(k * 10**9) * available // 10**9)
+    # As a fraction, because 0.2 * 15 is a little over 3 in floating point.
+    share = Fraction(k).limit_denominator(10**9)
+    return -(-share.numerator * available // share.denominator)
 
 
 def top_features(scores: Tensor, valid: Tensor, counts: Tensor) -> Tensor:

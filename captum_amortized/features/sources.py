@@ -1,8 +1,9 @@
 """Users' containers (lists, arrays, data frames, data sets, loaders) as rows to draw from."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from captum_amortized.features.arguments import format_inputs
 from captum_amortized.features.core import Tensors
 from captum_amortized.features.encoding import Text
 
+_LABEL_COLUMN = re.compile(r"(label|target|class|category|sentiment)(s|_?name|_?text)?", re.I)
 _NO_INPUTS = "inputs is empty: there is nothing to read."
 
 
@@ -24,7 +26,8 @@ def is_frame(value: object) -> bool:
 
 def is_stream(value: object) -> bool:
     """Whether ``value`` is read from start to end, in an order of its own."""
-    return isinstance(value, DataLoader | IterableDataset | Iterator)
+    is_unsized = isinstance(value, Iterable) and not isinstance(value, Sized)
+    return is_unsized or isinstance(value, DataLoader | IterableDataset | Iterator)
 
 
 def iter_texts(inputs: Any) -> Iterator[Text]:
@@ -70,7 +73,7 @@ def _as_text(item: object, row: int) -> Text:
 
 
 def _unbatch_texts(loader: DataLoader[Any]) -> Iterator[object]:
-    for batch in loader:
+    for batch in _batches(loader):
         if loader.batch_sampler is None or not isinstance(batch, list | tuple):
             yield batch
         elif loader.collate_fn is default_collate and not isinstance(batch[0], str):
@@ -81,6 +84,8 @@ def _unbatch_texts(loader: DataLoader[Any]) -> Iterator[object]:
 
 def _frame_texts(frame: Any) -> Any:
     rows = frame.to_numpy()
+    if rows.shape[1] == 2 and _LABEL_COLUMN.fullmatch(str(frame.columns[1])):
+        return rows[:, :1]
     if rows.shape[1] > 2:
         raise ValueError(
             "A data frame of texts must have one column, or two for pairs; this one has "
@@ -132,9 +137,16 @@ def iter_tensor_batches(
     stream: Any, n_inputs: int | None, dtype: torch.dtype, size: int
 ) -> Iterator[Tensors]:
     """A loader's own batches, or any other stream's examples in batches of ``size``."""
-    if not isinstance(stream, DataLoader):
-        stream = map(default_collate, chunks(stream, size))
-    return (_input_fields(batch, n_inputs, dtype) for batch in stream)
+    is_loader = isinstance(stream, DataLoader)
+    batches = _batches(stream) if is_loader else map(default_collate, chunks(stream, size))
+    return (_input_fields(batch, n_inputs, dtype) for batch in batches)
+
+
+def _batches(loader: DataLoader[Any]) -> Iterator[Any]:
+    """A loader draws its seeds by its first batch, which must not move the user's generator."""
+    with torch.random.fork_rng(devices=[]):
+        batches = iter(loader)
+        return chain(list(islice(batches, 1)), batches)
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -14,9 +14,10 @@ Splitter = Callable[[str], Iterable[Span]]
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 _LETTER = rf"[[\p{{L}}\p{{N}}\p{{M}}]--[{_UNSPACED}]]"
 # Spaces around punctuation never decide a boundary: WordPiece forgets them, and words must come
-# out the same when they are rebuilt from token ids.
+# out the same when they are rebuilt from token ids. Invisible characters decide none either.
 _WORD = regex.compile(
-    rf"{_LETTER}+(?:\s*['\u2019]\s*(?i:s|t|d|m|re|ve|ll)(?!{_LETTER}))*"
+    rf"{_LETTER}+(?:[\u00ad\u200b-\u200d\u2060\ufeff]+{_LETTER}+)*"
+    rf"(?:\s*['\u2019]\s*(?i:s|t|d|m|re|ve|ll)(?!{_LETTER}))*"
     r"|([-.!?*])(?:\s*\1)+"
     r"|(?=\S)\X",
     regex.V1,

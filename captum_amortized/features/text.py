@@ -15,6 +15,7 @@ from captum_amortized.features.arguments import (
 from captum_amortized.features.core import Features, Tensors, number_groups, present_features
 from captum_amortized.features.encoding import GRANULARITIES, TextBatch, TextEncoder
 
+_FEWEST_WORDS_TO_TELL = 4
 _EMBEDDING_ROUTE = (
     "To add noise to text (NoiseTunnel, or the default perturbation of sensitivity_max), go "
     "through the embeddings: pass classifier.embed(batch.input_ids) as the inputs, with "
@@ -135,6 +136,8 @@ def foreign_granularity(encoder: TextEncoder, features: Features) -> str | None:
         rebuilt = encoder.rebuild(ids, own)
         if rebuilt is None or rebuilt == mask:
             continue
+        if own == "sentence" and max(mask) < _FEWEST_WORDS_TO_TELL:
+            continue  # A few lines of one word each look like words once their breaks are lost.
         for other in GRANULARITIES:
             if encoder.rebuild(ids, other) == mask:
                 return other

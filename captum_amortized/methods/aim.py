@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
@@ -20,7 +21,7 @@ class AIM(AmortizedAttribution):
     The explainer gives the weights W, so that softmax(W'z) imitates the model on the input
     masked by z. A selector learns which masks are worth asking about, and an approximator keeps
     it on features that carry the prediction. No ``k`` is needed, and one pass explains all
-    classes. Scores are a class's weights less the mean of the other classes'.
+    classes. Scores are the slopes of that classifier's log-odds at the whole input.
 
     The paper's original is ``random_share=0, hard_labels=True, intercept=False``.
 
@@ -81,12 +82,15 @@ class AIM(AmortizedAttribution):
         )
 
     def score(self, batch: Batch) -> Tensor:
-        weights = self._weights(batch) * self.outputs.scale
+        weights = self._weights(batch)
         if not self.outputs.is_exclusive:
-            return weights
-        # Softmax is blind to a constant added to a feature's weights, so only contrasts count.
-        others = (weights.sum(dim=2, keepdim=True) - weights) / (self.outputs.n_classes - 1)
-        return weights - others
+            return weights * self.outputs.scale(weights)
+        # The slope of a class's log-odds is its weight less its rivals', each by its probability.
+        logits = weights.sum(dim=1, keepdim=True)
+        is_top = F.one_hot(logits.argmax(dim=2), logits.shape[2]).bool()
+        p, runners_up = logits.softmax(dim=2), logits.masked_fill(is_top, -torch.inf).softmax(dim=2)
+        rivals = (weights @ p.mT - weights * p) / (1 - p).clamp(min=0.5)
+        return weights - torch.where(is_top, weights @ runners_up.mT, rivals)
 
     def _weights(self, batch: Batch) -> Tensor:
         weights: Tensor = self.networks["explainer"](batch)
@@ -107,7 +111,7 @@ class AIM(AmortizedAttribution):
 
     def _imitation(self, batch: Batch, weights: Tensor, masks: Tensor) -> Tensor:
         """L1 (Eq. 1): the local linear classifier against the model, on masked inputs."""
-        logits = masks @ weights * self.outputs.scale
+        logits = masks @ weights * self.outputs.scale(weights)
         if self.intercept:
             logits = logits + batch.empty_outputs[:, None]
         return self.outputs.loss(logits, batch.masked_outputs, hard=self.hard_labels).mean()

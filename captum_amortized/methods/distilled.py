@@ -66,18 +66,23 @@ class Distilled(AmortizedAttribution):
 
     def score(self, batch: Batch) -> Tensor:
         scores: Tensor = self.networks["explainer"](batch)
-        return scores * self._unit
+        return scores * self._unit * self.outputs.scale(scores)
 
     @property
     def _unit(self) -> Tensor:
         return self.networks["explainer"].get_buffer("unit")
 
-    def _set_unit(self, scores: Tensor) -> None:
-        """One scale for all examples. A scale for each would bias the mean that is learned."""
-        self._unit.copy_(scores.double().square().mean().sqrt())
+    def _scales(self, classes: Tensor) -> Tensor:
+        scales = torch.tensor(self.outputs.scales, device=classes.device)
+        return scales.expand(self.outputs.n_classes)[classes]
+
+    def _set_unit(self, scores: Tensor, classes: Tensor) -> None:
+        """One unit for all examples. A unit for each would bias the mean that is learned."""
+        self._unit.copy_((scores / self._scales(classes)).double().square().mean().sqrt())
 
     def _loss(self, batch: Batch) -> Tensor:
         """The mean squared error over features, for the class of each lesson."""
         found = self.score(batch).transpose(1, 2).take_along_dim(batch.lesson_classes[..., None], 1)
-        errors = ((found - batch.lessons) / self._unit).square().mean(dim=1)
+        units = self._unit * self._scales(batch.lesson_classes)[..., None]
+        errors = ((found - batch.lessons) / units).square().mean(dim=1)
         return errors[batch.valid].mean()

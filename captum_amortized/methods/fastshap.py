@@ -58,7 +58,8 @@ class FastSHAP(AmortizedAttribution):
 
     def _values_and_gap(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The values after additive efficient normalisation, and the gap that it shared out."""
-        values: Tensor = self.networks["explainer"](batch) * self.outputs.scale
+        values: Tensor = self.networks["explainer"](batch)
+        values = values * self.outputs.scale(values)
         if self.outputs.is_exclusive and self.outputs.n_classes == 2:
             values = values - values.flip(2)  # What speaks for one class speaks against the other.
         gap = self._gain(batch, batch.outputs[:, None]) - values.sum(dim=1, keepdim=True)
@@ -72,9 +73,9 @@ class FastSHAP(AmortizedAttribution):
     def _kernel_error(self, batch: Batch, values: Tensor) -> Tensor:
         """The mean of (v(S) - v({}) - sum of the values in S)^2, with S from the Shapley kernel."""
         residuals = self._gain(batch, batch.masked_outputs) - batch.masks.float() @ values
-        return (residuals / self.outputs.scale).square().mean()
+        return (residuals / self.outputs.scale(residuals)).square().mean()
 
     def _loss(self, batch: Batch) -> Tensor:
         values, gap = self._values_and_gap(batch)
-        inefficiency = (gap / self.outputs.scale).square().mean()
+        inefficiency = (gap / self.outputs.scale(gap)).square().mean()
         return self._kernel_error(batch, values) + self.efficiency_penalty * inefficiency

@@ -19,7 +19,7 @@ class L2X(AmortizedAttribution):
 
     An explainer selects features, and an approximator predicts the model's output from those
     alone. Training both on that one loss maximises a lower bound on the mutual information
-    between selection and output. The model is never asked about masked inputs while they train.
+    between selection and output. Only early stopping asks the model about masked inputs.
 
     Scores are selection probabilities, which sum to one. ``target`` cannot change them.
     The paper's original is ``use_output=False, debias=None``.
@@ -80,7 +80,8 @@ class L2X(AmortizedAttribution):
         if self.debias == "pretraining":
             return Recipe(shortcuts.pretraining_phases(self._random_loss, self._loss))
         probe = ("probe",) if self.debias == "weighting" else ()
-        return Recipe([Phase(self._loss, trains=("explainer", "approximator", *probe))])
+        trained = ("explainer", "approximator", *probe)
+        return Recipe([Phase(self._loss, trained, lagging=("explainer",))])
 
     def score(self, batch: Batch) -> Tensor:
         return log_shares(self._logits(batch), batch.valid).exp()

@@ -29,7 +29,7 @@ class MEED(AmortizedAttribution):
     An adversary tries the same from the unselected ones, and the explainer learns to defeat it.
 
     Scores are selection probabilities, which sum to one. ``target`` cannot change them.
-    The paper's original is ``prior=captum.attr.InputXGradient``.
+    The paper's original is ``adversary_weight=1, prior=captum.attr.InputXGradient``.
 
     Args:
         forward_func: As for :class:`AmortizedAttribution`.
@@ -62,7 +62,7 @@ class MEED(AmortizedAttribution):
         temperature: float = 0.5,
         use_output: bool = True,
         adversary: str | None = "cross_entropy",
-        adversary_weight: float = 1.0,
+        adversary_weight: float = 0.5,
         prior: CaptumMethod | None = None,
         prior_options: Mapping[str, Any] | None = None,
         prior_weight: float = 0.0,
@@ -92,13 +92,11 @@ class MEED(AmortizedAttribution):
         lessons = None
         if self.prior is not None:
             lessons = Lessons(Teacher("prior", self.prior, self.prior_options))
-        return Recipe(
-            phases=[
-                Phase(self._approximators_loss, trains=self._predictors),
-                Phase(self._explainers_loss, trains=("explainer",)),
-            ],
-            lessons=lessons,
-        )
+        phases = [
+            Phase(self._approximators_loss, trains=self._predictors),
+            Phase(self._explainers_loss, trains=("explainer",), lagging=("explainer",)),
+        ]
+        return Recipe(phases, lessons=lessons)
 
     def score(self, batch: Batch) -> Tensor:
         return self._log_z(batch).exp()
@@ -143,7 +141,7 @@ class MEED(AmortizedAttribution):
             return selected
         guess = self.networks["adversary"](batch, (1 - selection) * batch.valid)
         if self.adversary == "wasserstein":
-            points = (outputs.probabilities(x) / outputs.scale for x in (guess, wanted))
+            points = (outputs.standardized(outputs.probabilities(x)) for x in (guess, wanted))
             unselected = sliced_wasserstein(*points) * (-1 if for_explainer else 1)
         else:
             # Appendix B.1: a negated cross-entropy has no floor, so the target is flipped instead.

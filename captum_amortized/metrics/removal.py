@@ -1,5 +1,6 @@
 """The experiment behind the faithfulness metrics: keep or remove the top features, and ask."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from captum_amortized.models.oracle import run_model
 from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
 from captum_amortized.models.targets import Target, resolve_target
 from captum_amortized.models.wrapping import wrap_model
+
+_ENOUGH_TO_TELL = 32
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,13 @@ def remove_and_ask(
     after = run_model(model, features, top if keep_top else ~top, max_rows=max_examples_per_batch)
     seen = torch.cat([before, after.reshape(before.shape)])
     outputs = OutputSpace.infer(seen, output or model.output_kind, model.output_names)
+    is_guess = not (output or model.output_kind) and outputs.kind == "probabilities"
+    if is_guess and outputs.is_single and len(seen) < _ENOUGH_TO_TELL:
+        warnings.warn(
+            "The model's single output lies between 0 and 1 for these few inputs, so it is taken "
+            "for a probability. Pass output='probabilities' or 'logits' to say which it is.",
+            stacklevel=3,
+        )
     before, after = outputs.to_logits(before), outputs.to_logits(after)
     targets = resolve_target(target, len(features), outputs)
     targets = outputs.predicted(before) if targets is None else targets.to(before.device)

@@ -17,8 +17,8 @@ def is_half_precision(dtype: torch.dtype) -> bool:
 
 def logits_differ(first: Tensor, second: Tensor, outputs: OutputSpace, *, half: bool) -> bool:
     """Whether two sets of logits are further apart than rounding would put them."""
-    first, second = first.cpu() - outputs.center, second.cpu() - outputs.center
+    first, second = outputs.standardized(first.cpu()), outputs.standardized(second.cpu())
     if outputs.is_exclusive:
         first, second = (x - x.mean(dim=1, keepdim=True) for x in (first, second))
     tolerance = _HALF_PRECISION_TOLERANCE if half else _TOLERANCE
-    return bool((first - second).norm() > tolerance * first.norm() + 1e-6 * outputs.scale)
+    return bool((first - second).norm() > tolerance * first.norm() + 1e-6)

@@ -44,6 +44,11 @@ class ExplainedModel:
         return getattr(self.forward_func, "__name__", type(self.forward_func).__name__)
 
     @property
+    def has_weights(self) -> bool:
+        """Whether any were found, so that ``dtype`` is more than a guess."""
+        return self._first_weight() is not None
+
+    @property
     def dtype(self) -> torch.dtype:
         """The floating-point type of the model's weights."""
         weight = self._first_weight()

@@ -27,16 +27,16 @@ class OutputSpace:
         shape: The shape of one example's output.
         names: The name of each of the model's outputs, if it has any.
         squashed: Whether multi-label outputs are probabilities rather than logits.
-        center: A typical regression output; 0 for classifiers.
-        scale: The spread of regression outputs; 1 for classifiers.
+        centers: Each regression output's typical value; 0 for classifiers.
+        scales: Each regression output's spread; 1 for classifiers.
     """
 
     kind: str
     shape: tuple[int, ...]
     names: tuple[str, ...] | None = None
     squashed: bool = False
-    center: float = 0.0
-    scale: float = 1.0
+    centers: tuple[float, ...] = (0.0,)
+    scales: tuple[float, ...] = (1.0,)
 
     @classmethod
     def infer(
@@ -49,8 +49,8 @@ class OutputSpace:
         if space.kind == "multilabel":
             return replace(space, squashed=bounded and names is None)
         if space.kind == "regression":
-            spread = float(flat.std(dim=0, correction=0).mean())
-            return replace(space, center=float(flat.mean()), scale=spread or 1.0)
+            spreads, means = (x.tolist() for x in torch.std_mean(flat, dim=0, correction=0))
+            return replace(space, centers=tuple(means), scales=tuple(x or 1.0 for x in spreads))
         return space
 
     @property
@@ -101,12 +101,26 @@ class OutputSpace:
                 f"returning {self.shape}."
             )
         if self.kind == "log_probabilities":
-            flat = flat.exp()
-        if self.kind in ("probabilities", "log_probabilities") or self.squashed:
+            floored = self._from_probabilities(flat.exp())
+            exact = flat - (-flat.expm1()).log() if self.is_single else flat
+            flat = torch.where(exact.isfinite(), exact, floored)
+        elif self.kind == "probabilities" or self.squashed:
             flat = self._from_probabilities(flat)
         if not flat.isfinite().all():
             raise ValueError("The model returned infinite outputs.")
         return torch.cat([-flat, flat], dim=1) / 2 if self.is_single else flat
+
+    def scale(self, like: Tensor) -> Tensor | float:
+        """The unit of each output along the last dimension of ``like``, in which networks work."""
+        return like.new_tensor(self.scales) if self.is_regression else 1.0
+
+    def center(self, like: Tensor) -> Tensor | float:
+        """Each output's typical value, along the last dimension of ``like``."""
+        return like.new_tensor(self.centers) if self.is_regression else 0.0
+
+    def standardized(self, logits: Tensor) -> Tensor:
+        """Regression outputs in their own units from their typical values; logits as they are."""
+        return (logits - self.center(logits)) / self.scale(logits)
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Each class's probability; for regression, the outputs themselves."""
@@ -132,7 +146,7 @@ class OutputSpace:
         regression. With ``hard``, the model's decisions stand in for its probabilities.
         """
         if self.is_regression:
-            return ((logits - reference) / self.scale).square().mean(dim=-1)
+            return ((logits - reference) / self.scale(logits)).square().mean(dim=-1)
         if not self.is_exclusive:
             wanted = (reference > 0).to(logits) if hard else reference.sigmoid()
             return F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").mean(dim=-1)
@@ -144,7 +158,7 @@ class OutputSpace:
     def opposite(self, logits: Tensor) -> Tensor:
         """Logits for 1 - p, shared out among competing classes; for regression, a reflection."""
         if not self.is_exclusive:
-            return 2 * self.center - logits
+            return 2 * self.center(logits) - logits
         return logits.log_softmax(dim=-1) - self.log_odds(logits)
 
     def from_labels(self, labels: Tensor) -> Tensor:

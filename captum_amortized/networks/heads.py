@@ -41,7 +41,7 @@ class Scorer(nn.Module):
 
     def _scaled(self, logits: Tensor) -> Tensor:
         if self.outputs.is_regression:
-            return (logits - self.outputs.center) / self.outputs.scale
+            return self.outputs.standardized(logits)
         return torch.asinh(self.outputs.log_odds(logits) / _TYPICAL_LOG_ODDS)
 
 
@@ -61,7 +61,7 @@ class MaskedPredictor(nn.Module):
 
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
         logits: Tensor = self.head(self.reader(batch, keep.float()))
-        return logits * self.outputs.scale + self.outputs.center
+        return logits * self.outputs.scale(logits) + self.outputs.center(logits)
 
 
 class MaskProbe(nn.Module):

@@ -9,27 +9,27 @@ from torch import Tensor, nn
 from captum_amortized.features.core import pool_groups
 from captum_amortized.models.batch import Batch
 from captum_amortized.networks.interface import Backbone, SelectionReader
-from captum_amortized.networks.statistics import Standardize, blend
+from captum_amortized.networks.statistics import Standardize
 
 _LARGEST_MAP = 64
 _SMALLEST_MAP = 8
 _SUMMARY_GRID = 4
+_TEMPLATE_GRID = 32
 
 
 class _Contraction(nn.Module):
     """Feature maps at halving resolutions. A large image is first cut down by a strided layer."""
 
-    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         super().__init__()
         stride = -(-max(shape[1:]) // _LARGEST_MAP)
         n_halvings = max((max(shape[1:]) // stride - 1) // _SMALLEST_MAP, 1).bit_length()
         self.widths = [16, 32, 64, 64][: n_halvings + 1]
-        self.standardize = Standardize(moments)
         self.layers = nn.ModuleList([nn.Conv2d(shape[0], 16, 2 * stride + 1, stride, stride)])
         self.layers.extend(nn.Conv2d(a, b, 3, 2, 1) for a, b in pairwise(self.widths))
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        maps = [self.standardize(images)]
+        maps = [images]
         for layer in self.layers:
             maps.append(F.gelu(layer(maps[-1])))
         return maps
@@ -42,7 +42,7 @@ class ImageBackbone(Backbone):
 
     def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
         super().__init__()
-        self.contraction = _Contraction(shape, moments)
+        self.standardize, self.contraction = Standardize(moments), _Contraction(shape)
         widths = self.contraction.widths
         self.expansion = nn.ModuleList(nn.Conv2d(b, a, 3, padding=1) for a, b in pairwise(widths))
         self.positions = nn.Parameter(torch.zeros(1, widths[-1], _SMALLEST_MAP, _SMALLEST_MAP))
@@ -50,7 +50,7 @@ class ImageBackbone(Backbone):
 
     def forward(self, batch: Batch) -> Tensor:
         features = batch.features
-        image, *maps, merged = self.contraction(features.inputs[0])
+        image, *maps, merged = self.contraction(self.standardize(features.inputs[0]))
         merged = merged + _resized(self.positions, merged)
         for layer, skipped in zip(reversed(self.expansion), reversed(maps), strict=True):
             merged = skipped + _resized(F.gelu(layer(merged)), skipped)
@@ -68,18 +68,24 @@ class ImageBackbone(Backbone):
 
 
 class ImageReader(SelectionReader):
-    """A convolutional network over the image, with baselines in place of the hidden pixels."""
+    """Convolutions and a linear template, over how the kept pixels differ from their baselines."""
 
     width = 128
 
     def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
         super().__init__()
-        self.contraction = _Contraction(shape, moments)
+        self.standardize, self.contraction = Standardize(moments), _Contraction(shape)
         self.summarize = nn.Linear(self.contraction.widths[-1] * _SUMMARY_GRID**2, self.width)
+        self.grid = (min(shape[1], _TEMPLATE_GRID), min(shape[2], _TEMPLATE_GRID))
+        self.template = nn.Linear(shape[0] * self.grid[0] * self.grid[1], self.width, bias=False)
 
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
-        coarsest = self.contraction(blend(batch.features, keep)[0])[-1]
-        return F.gelu(self.summarize(F.adaptive_avg_pool2d(coarsest, _SUMMARY_GRID).flatten(1)))
+        features = batch.features
+        differences = self.standardize(features.inputs[0]) - self.standardize(features.baselines[0])
+        kept = features.spread(keep)[0] * differences
+        coarsest = F.adaptive_avg_pool2d(self.contraction(kept)[-1], _SUMMARY_GRID)
+        small = F.adaptive_avg_pool2d(kept, self.grid)
+        return F.gelu(self.summarize(coarsest.flatten(1)) + self.template(small.flatten(1)))
 
 
 def _resized(maps: Tensor, like: Tensor) -> Tensor:

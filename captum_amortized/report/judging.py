@@ -47,7 +47,7 @@ class Trial:
 def judged_targets(outputs: OutputSpace, logits: Tensor) -> Tensor:
     """The predicted classes. Regression predicts none, so its largest deviation is judged."""
     if outputs.is_regression:
-        return (logits - outputs.center).abs().argmax(dim=1)
+        return outputs.standardized(logits).abs().argmax(dim=1)
     return outputs.predicted(logits)
 
 

@@ -1,6 +1,6 @@
 """The schema of plain tensors: their shapes, baselines, groups and names."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import compress
 from math import prod
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from captum_amortized.features.arguments import format_args, format_baselines, format_inputs
 from captum_amortized.features.core import Features, Tensors, take_args, take_rows
@@ -102,6 +103,12 @@ class TensorSchema(Schema):
 
     def chunks(self, inputs: object, context: Context, size: int) -> Iterator[Chunk]:
         size = max(min(size, _NUMBERS_PER_CHUNK // sum(map(prod, self.shapes))), 1)
+        if isinstance(inputs, DataLoader) and _has_rows(context, inputs):
+            raise ValueError(
+                "A DataLoader may give its inputs in any order, so they cannot be matched with "
+                "baselines, a feature_mask or additional_forward_args that hold one row per input. "
+                "Pass its dataset instead."
+            )
         if is_stream(inputs):
             batches = iter_tensor_batches(inputs, len(self.shapes), self.model.dtype, size)
             return (self._chunk(self.features(format_inputs(x), context)) for x in batches)
@@ -118,9 +125,8 @@ class TensorSchema(Schema):
 
     def probe_features(self, probes: Saved) -> Features:
         settings, saved = probes
-        tensors = {
-            k: x.to(self.model.dtype) if x.is_floating_point() else x for k, x in saved.items()
-        }
+        dtype = self.model.dtype if self.model.has_weights else None
+        tensors = {k: x.to(dtype) if x.is_floating_point() else x for k, x in saved.items()}
         inputs = tuple(tensors[f"inputs.{i}"] for i in range(len(self.shapes)))
         args = tuple(tensors.get(f"args.{i}", x) for i, x in enumerate(settings["args"]))
         return self.model.features(inputs, inputs, args, None)
@@ -190,6 +196,12 @@ class TensorSchema(Schema):
 def _open(model: ExplainedModel, inputs: object, context: Context) -> TensorRows:
     args, _ = format_args(context.additional_forward_args, 0)
     return open_tensors(inputs, model.n_inputs(len(args)), model.dtype)
+
+
+def _has_rows(context: Context, loader: DataLoader[Any]) -> bool:
+    size = len(loader.dataset) if isinstance(loader.dataset, Sized) else 0
+    parts = (x for v in vars(context).values() for x in (v if isinstance(v, tuple) else (v,)))
+    return size > 1 and any(isinstance(x, Tensor) and x.dim() > 0 and len(x) == size for x in parts)
 
 
 def _listed(items: Sequence[object]) -> str:

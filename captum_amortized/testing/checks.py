@@ -208,7 +208,7 @@ def refuses_unexplainable_models(subject: Subject) -> None:
     """Before training, a fit checks that keeping all reproduces the model, and removal matters."""
     faults: dict[str, Callable[[Tensor], Tensor]] = {
         "does not reproduce": lambda x: x[:, :2] + torch.randn(len(x), 2),
-        "does not change": lambda x: torch.tensor([-2.0, 3.0]).repeat(len(x), 1),
+        "does not change": lambda x: 0 * x[:, :2] + torch.tensor([-2.0, 3.0]),
     }
     for message, model in faults.items() if isinstance(subject.training, Tensor) else ():
         try:

@@ -81,6 +81,8 @@ class QueryCache:
             return self._cut(torch.arange(len(self)), size)
         pools = torch.randperm(len(self)).split(8 * size)
         batches = [rows for pool in pools for rows in self._cut(pool, size)]
+        if len(batches) > 1 and len(batches[-1]) == 1 < len(batches[-2]):
+            batches[-2:] = [torch.cat(batches[-2:])]  # Batch normalisation needs two rows.
         return [batches[i] for i in torch.randperm(len(batches))]
 
     def _cut(self, pool: Tensor, size: int) -> list[Tensor]:

@@ -2,15 +2,13 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from tqdm.auto import tqdm
 
 from captum_amortized.inference import target_scores
 from captum_amortized.models.batch import Batch
@@ -32,10 +30,11 @@ from captum_amortized.training import preflight
 from captum_amortized.training.budget import JUDGED_CHECKS, Budget
 from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.examples import Examples, read_across_classes
-from captum_amortized.training.lessons import give_lessons, repeats, try_lesson
+from captum_amortized.training.lessons import try_lesson
 from captum_amortized.training.loop import Schedule, train
+from captum_amortized.training.querying import ask_masks, ask_teacher, counting
 from captum_amortized.training.randomness import seeded
-from captum_amortized.training.recipe import MaskQueries, Recipe
+from captum_amortized.training.recipe import Recipe
 
 _SAMPLE_SIZE = 256
 _N_OUTPUTS_SEEN = 32
@@ -95,15 +94,21 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
         reported = Examples.load(
             material.validation, torch.randperm(size)[: budget.n_reported(10 * size)]
         )
+    # Read before training, so that a fault on these inputs does not wait until the end.
+    oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
+    cache = QueryCache(features, Reading.of(features, oracle, layers), None, oracle, layers)
     stopping, pool = pool.split(budget.n_stopping(len(pool)))
-    reserved = QUERIES_PER_JUDGED_EXAMPLE * len(reported) + budget.stopping_queries(len(stopping))
-    trained = _train(method, state, budget, schedule, pool, stopping, budget.max_queries - reserved)
+    judging = (QUERIES_PER_JUDGED_EXAMPLE - 1) * len(reported)
+    limit = budget.max_queries - judging - budget.stopping_queries(len(stopping))
+    trained = _train(method, state, budget, schedule, pool, stopping, limit)
 
-    with _counting(state.oracle, "Measuring", 5 * len(reported), schedule):
-        report = measure(method, state, reported)
+    with counting(oracle, "Measuring", judging, schedule):
+        scores = _judged_scores(method, oracle, cache, schedule.batch_size)
+        logits = cache.reading.outputs
+        report = judge(method.get_name(), oracle, features, logits, scores, method.report_k)
     state.report = replace(
         report,
-        queries=state.oracle.queries,
+        queries=oracle.queries,
         seconds=time.perf_counter() - started,
         n_inputs=material.corpus.size,
         n_trained=len(trained),
@@ -158,7 +163,9 @@ def _prepare(
     state = FittedState(schema, oracle, blueprint, fingerprint)
     if recipe.lessons is not None:
         method._state = state  # Teaching may need to know what the outputs mean.
-        price = try_lesson(recipe.lessons, examples, oracle, max_queries)
+        # A default budget grows to pay for a few dear lessons, but not without end.
+        most = budget.max_queries // (1 if max_queries is None else 6)
+        price = try_lesson(recipe.lessons, examples, oracle, most)
         budget = Budget.plan(model, sample, recipe, max_queries, price)
     pool_size = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
     pool = Examples.load(corpus, order[:pool_size], material.labels)
@@ -190,7 +197,7 @@ def _inherit(state: FittedState, start: Start) -> None:
         statistics=start.blueprint.statistics,
         n_features=start.blueprint.n_features,
     )
-    state.oracle.outputs = replace(ours, center=theirs.center, scale=theirs.scale)
+    state.oracle.outputs = replace(ours, centers=theirs.centers, scales=theirs.scales)
 
 
 def _train(
@@ -207,7 +214,7 @@ def _train(
     masks_each = budget.queries_each
     queries = query_limit - oracle.queries - preflight.N_CHECKED - len(stopping) * (1 + masks_each)
     expected = min(len(pool), queries // (1 + masks_each)) + len(stopping)
-    with _counting(oracle, "Reading inputs", expected, schedule):
+    with counting(oracle, "Reading inputs", expected, schedule):
         held = Reading.of(stopping.features, oracle, layers)
         trained, reading = read_across_classes(pool, oracle, layers, queries, masks_each)
     preflight.check_removal_matters(oracle, trained.features, reading.outputs)
@@ -215,19 +222,12 @@ def _train(
     held_cache = QueryCache(stopping.features, held, stopping.labels, oracle, layers)
 
     if recipe.lessons is not None:
-        cache, held_cache = _teach(recipe, oracle, budget, schedule, cache, held_cache, query_limit)
+        cache, held_cache = ask_teacher(
+            recipe, oracle, budget, schedule, cache, held_cache, query_limit
+        )
         trained = trained.take(torch.arange(len(cache)))
 
-    rounds: list[Callable[[], None]] = []
-    if recipe.queries is not None:
-        cache.query_empty()
-        held_cache.query_empty()
-        affordable = (query_limit - oracle.queries) // (len(trained) + len(stopping))
-        count = budget.masks_per_example(affordable, trained.features, oracle.outputs.n_classes)
-        ask = partial(_ask, recipe.queries, oracle, schedule)
-        first, *later = _instalments(count, recipe.queries.rounds)
-        ask((held_cache, count), (cache, first))
-        rounds = [partial(ask, (cache, n)) for n in later]
+    rounds = ask_masks(recipe.queries, oracle, budget, schedule, cache, held_cache, query_limit)
     train(
         state.networks,
         recipe,
@@ -241,53 +241,6 @@ def _train(
     return trained
 
 
-def _teach(
-    recipe: Recipe,
-    oracle: Oracle,
-    budget: Budget,
-    schedule: Schedule,
-    cache: QueryCache,
-    held: QueryCache,
-    query_limit: int,
-) -> tuple[QueryCache, QueryCache]:
-    """Both caches with their lessons, less the examples that the budget did not reach."""
-    lessons, price, size = recipe.lessons, budget.price, len(cache) + len(held)
-    assert lessons is not None
-    assert price is not None
-    limit = query_limit - size * (budget.masks_wanted + 1 if recipe.queries else 0)
-    count = repeats(lessons, price, oracle.outputs.n_classes, (limit - oracle.queries) // size)
-    with _counting(oracle, "Querying the model", size * count * price.queries, schedule):
-        if recipe.validation_loss is not None:
-            held = give_lessons(lessons, held, oracle, price, count, limit)
-        cache = give_lessons(lessons, cache, oracle, price, count, limit)
-    assert cache.lessons is not None
-    scores = cache.lessons[0].transpose(1, 2)[cache.features.valid]
-    if not scores.any():
-        raise ValueError("Every score to learn from is zero. Check the teacher and the baselines.")
-    if lessons.review is not None:
-        lessons.review(scores)
-    return cache, held
-
-
-def _instalments(count: int, rounds: int) -> list[int]:
-    """Divide ``count`` masks among at most ``rounds`` rounds, keeping pairs together."""
-    pairs = torch.arange(count // 2).tensor_split(rounds)
-    return [2 * len(part) for part in pairs if len(part)] or [count]
-
-
-def _ask(
-    queries: MaskQueries, oracle: Oracle, schedule: Schedule, *requests: tuple[QueryCache, int]
-) -> None:
-    with _counting(oracle, "Querying the model", sum(len(c) * n for c, n in requests), schedule):
-        for cache, count in requests:
-            draw = partial(_draw, queries, count)
-            cache.query_masks(cache.collect(draw, schedule.batch_size))
-
-
-def _draw(queries: MaskQueries, count: int, batch: Batch) -> Tensor:
-    return queries.draw(batch, count)
-
-
 @torch.no_grad()
 def _validate(
     method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, size: int
@@ -296,22 +249,11 @@ def _validate(
         with seeded(0):
             batches = map(cache.batch, cache.plan_batches(size))
             return sum(float(loss(batch)) * len(batch) for batch in batches) / len(cache)
-    targets = partial(judged_targets, oracle.outputs)
-    scores = cache.collect(lambda batch: target_scores(method.score(batch), batch, targets), size)
+    scores = _judged_scores(method, oracle, cache, size)
     trial = run_trial(oracle, cache.features, cache.reading.outputs, scores, method.report_k)
     return -float(trial.merit().mean())
 
 
-@contextmanager
-def _counting(oracle: Oracle, title: str, expected: int, schedule: Schedule) -> Iterator[None]:
-    """Show a bar of the oracle's queries. Long ones go first, so its estimate errs high."""
-    silent = oracle.on_queries
-    with tqdm(
-        desc=title, total=expected, unit=" queries", leave=None, disable=not schedule.show_progress
-    ) as bar:
-        oracle.on_queries = bar.update
-        try:
-            yield
-        finally:
-            oracle.on_queries = silent
-        bar.total = bar.n
+def _judged_scores(method: Method, oracle: Oracle, cache: QueryCache, size: int) -> Tensor:
+    targets = partial(judged_targets, oracle.outputs)
+    return cache.collect(lambda batch: target_scores(method.score(batch), batch, targets), size)

@@ -25,10 +25,11 @@ _TOO_DEAR = (
 )
 
 
-def try_lesson(
-    lessons: Lessons, sample: Examples, oracle: Oracle, max_queries: int | None
-) -> Price:
-    """Teach one example of typical size, which also shows early whether teaching works."""
+def try_lesson(lessons: Lessons, sample: Examples, oracle: Oracle, most: int) -> Price:
+    """Teach one example of typical size, which also shows early whether teaching works.
+
+    A lesson that takes more than ``most`` queries is refused.
+    """
     sizes = sample.features.valid.sum(dim=1).float()
     typical = sample.take((sizes - sizes.mean()).abs().argmin()[None].cpu())
     features = typical.features.to(oracle.model.device_for(typical.features))
@@ -36,7 +37,6 @@ def try_lesson(
     batch.labels = None if typical.labels is None else typical.labels.to(features.device)
     classes = judged_targets(oracle.outputs, batch.outputs)
     queries, tokens, state = oracle.queries, oracle.tokens, random_state()
-    most = torch.inf if max_queries is None else max_queries // 6
     with _limited(oracle, queries + most):
         lessons.teach(batch, classes)
         return Price(

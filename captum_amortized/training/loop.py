@@ -2,8 +2,9 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -29,6 +30,21 @@ class Schedule:
     show_progress: bool
 
 
+def _rate(progress: float) -> float:
+    """The share of the peak rate: a brief rise, and a fall along a cosine."""
+    return min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
+
+
+def _lagging_rate(progress: float) -> float:
+    """A rise that takes half of the time and starts very slowly, and the same fall."""
+    return (2 * progress) ** 4 if progress < 0.5 else math.sin(math.pi * progress) ** 2
+
+
+def _trainable(networks: nn.ModuleDict, names: Iterable[str]) -> list[nn.Parameter]:
+    trained = nn.ModuleList(networks[name] for name in names)
+    return [p for p in trained.parameters() if p.requires_grad]
+
+
 class _Updater:
     """One phase with its optimiser."""
 
@@ -38,20 +54,27 @@ class _Updater:
                 f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
             )
         self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
-        trained = nn.ModuleList(networks[name] for name in phase.trains)
-        self._parameters = [p for p in trained.parameters() if p.requires_grad]
+        names = {
+            _rate: [name for name in phase.trains if name not in phase.lagging],
+            _lagging_rate: phase.lagging,
+        }
+        groups: list[dict[str, Any]] = [
+            {"params": _trainable(networks, x), "share": share} for share, x in names.items() if x
+        ]
+        self._parameters = _trainable(networks, phase.trains)
         self._optimizer = torch.optim.AdamW(
-            self._parameters, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
+            groups, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
         )
 
     def step(self, batch: Batch) -> None:
-        """Update once. Over the phase's span, the rate rises briefly and falls along a cosine."""
+        """Update once. Outside the phase's span, do nothing."""
         start, stop = self._phase.span
         if not start <= batch.progress < stop:
             return
-        progress = (batch.progress - start) / (stop - start)
-        share = min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
-        self._optimizer.param_groups[0]["lr"] = self._peak_rate * share
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._peak_rate * group["share"](
+                (batch.progress - start) / (stop - start)
+            )
         for name, network in self._networks.items():
             if network.training != (name in self._phase.trains):
                 network.train(not network.training)
@@ -86,12 +109,15 @@ def train(
     """
     n_batches = len(cache.plan_batches(schedule.batch_size))
     default_epochs = min(max(math.ceil(default_steps / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
+    if any(phase.lagging for phase in recipe.phases):
+        default_epochs += default_epochs // 2
     epochs = schedule.epochs or default_epochs
     rate = schedule.learning_rate or recipe.learning_rate
     updaters = [_Updater(phase, networks, rate) for phase in recipe.phases]
     spacing = epochs / (2 * len(query_rounds) + 2)
     rounds = [(int(spacing * i), call) for i, call in enumerate(query_rounds, start=1)]
-    skipped = int(epochs * max(phase.span[0] for phase in recipe.phases))
+    starts = (sum(phase.span) / 2 if phase.lagging else phase.span[0] for phase in recipe.phases)
+    skipped = int(epochs * max(starts))
     checked = {
         skipped + ((epochs - skipped) * i - 1) // max_checks for i in range(1, max_checks + 1)
     }

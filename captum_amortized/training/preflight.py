@@ -28,7 +28,7 @@ def check_removal_matters(oracle: Oracle, features: Features, logits: Tensor) ->
     oddness = (logits - logits.median(dim=0).values).abs().sum(dim=1)
     rows = oddness.topk(min(len(logits), N_CHECKED)).indices
     emptied = oracle.predict(features, torch.zeros_like(features.valid[rows]), rows)
-    if torch.allclose(emptied, logits[rows], rtol=1e-6, atol=1e-7 * oracle.outputs.scale):
+    if torch.allclose(emptied, logits[rows], rtol=1e-6, atol=1e-7 * min(oracle.outputs.scales)):
         raise ValueError(
             "Removing every feature does not change the model's output, so there is nothing to "
             "explain. Check that the model uses its inputs, and that baselines differ from them."

@@ -16,11 +16,14 @@ class Phase:
         loss: From a batch to the scalar to minimise.
         trains: The names of the networks that it updates. The others are left as they are.
         span: The part of training in which it runs, as shares of the whole.
+        lagging: Those of its networks whose rate stays low for the first half of the span. A
+            selector that outruns its approximator teaches it a code.
     """
 
     loss: Callable[[Batch], Tensor]
     trains: tuple[str, ...]
     span: tuple[float, float] = (0.0, 1.0)
+    lagging: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,12 @@ class Lessons:
             what that costs decides how many examples are used.
         every_class: Whether to ask about other classes than the predicted one too. With few
             examples and budget to spare, each then gets several lessons.
-        review: Called once before training, with the scores of all features in all lessons.
+        review: Called once before training, with every score of every lesson and its class.
     """
 
     teach: Callable[[Batch, Tensor], Tensor]
     every_class: bool = False
-    review: Callable[[Tensor], None] | None = None
+    review: Callable[[Tensor, Tensor], None] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -83,16 +84,23 @@ class Teacher:
         scores = torch.zeros(batch.valid.shape, device=batch.valid.device)
         for row in range(len(batch)):
             one = Batch(batch.features.take(torch.tensor([row])), batch.oracle, ())
-            found = (
-                self._on_inputs(method, one, classes[[row]], is_own=is_own)
-                if is_own or isinstance(method, attr.NoiseTunnel)
-                else self._on_switches(make(partial(_switched, one)), one, int(classes[row]))
-            )
+            if isinstance(method, attr.KernelShap) and one.valid.sum() == 1:
+                # KernelShap has no coalition to draw, and one removal gives the exact value.
+                exact = (
+                    attr.FeatureAblation(method.forward_func) if is_own else attr.FeatureAblation
+                )
+                found = Teacher(self._keyword, exact, None)(one, classes[[row]])
+            elif is_own or isinstance(method, attr.NoiseTunnel):
+                found = self._on_inputs(method, one, classes[[row]], is_own=is_own)
+            else:
+                found = self._on_switches(make(partial(_switched, one)), one, int(classes[row]))
             scores[row, : found.shape[1]] = found[0]
         return scores
 
     def _on_switches(self, method: attr.Attribution, one: Batch, target: int) -> Tensor:
         """Show a perturbation method one switch per feature, so that it follows our removal."""
+        if "baselines" in self._options:
+            raise ValueError("it removes features as the explainer does; give baselines to fit().")
         switches = one.valid[one.valid][None].float()
         found = method.attribute(switches, target=target, **self._keywords(method))
         return torch.zeros_like(one.valid, dtype=found.dtype).masked_scatter(one.valid, found)
@@ -120,7 +128,8 @@ class Teacher:
         target, signs = _raw_targets(oracle.outputs, classes) if is_own else (classes, 1)
         tokens = float(oracle.model.costs(features).float().mean())
         before = oracle.queries
-        with evaluating(modules_behind(method.forward_func) + oracle.model.modules):
+        roots = modules_behind(method.forward_func) + oracle.model.modules
+        with evaluating(roots), _differentiable(roots):
             found = _counted(
                 method, oracle, tokens * (1 if perturbs else _BACKWARD_COST)
             ).attribute(
@@ -132,7 +141,13 @@ class Teacher:
         if oracle.queries == before:  # DeepLift and its like call a module of their own.
             oracle.charge(len(batch), _BACKWARD_COST * tokens * len(batch))
         found = found if isinstance(found, tuple) else (found,)
-        return signs * feature_scores(features, found, "mean" if perturbs else "sum")
+        scores = feature_scores(features, found, "mean" if perturbs else "sum")
+        return scores if self._gives_sizes(method) else signs * scores
+
+    def _gives_sizes(self, method: attr.Attribution) -> bool:
+        """Whether its scores have no sign, and so are the same for a class and for its opposite."""
+        is_absolute = isinstance(_inner(method), attr.Saliency) and self._options.get("abs", True)
+        return bool(is_absolute or self._options.get("nt_type", "smoothgrad") != "smoothgrad")
 
     def _keywords(self, method: attr.Attribution) -> dict[str, Any]:
         accepted = _parameters(method)
@@ -164,6 +179,13 @@ def _switched(one: Batch, switches: Tensor) -> Tensor:
     rows = torch.zeros(len(switches), dtype=torch.long)
     logits = one.oracle.predict(one.features, keep.masked_scatter(keep, switches != 0), rows)
     return one.oracle.outputs.log_odds(logits)
+
+
+def _differentiable(roots: list[nn.Module]) -> AbstractContextManager[object]:
+    """Recurrent layers in evaluation mode have no backward pass under cuDNN."""
+    layers = (m for root in roots for m in root.modules() if isinstance(m, nn.RNNBase))
+    on_gpu = any(next(layer.parameters()).is_cuda for layer in layers)
+    return torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
 
 
 def _inner(method: attr.Attribution) -> attr.Attribution:
