@@ -23,6 +23,8 @@ docs: $(VENV)/installed-docs
 benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.sst2
 	$(BIN)/python -m benchmarks.shapley
+	$(BIN)/python -m benchmarks.papers
+	$(BIN)/python -m benchmarks.shortcuts
 	$(BIN)/python -m benchmarks.tables
 
 $(VENV)/installed: setup.cfg constraints.txt

@@ -1,18 +1,67 @@
-"""Public data sets, from the folder named by ``CAPTUM_AMORTIZED_DATA`` or else from the Hub."""
+"""Public data sets, from the folder named by ``CAPTUM_AMORTIZED_DATA`` or else downloaded."""
 
 import os
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
-from huggingface_hub import hf_hub_download
 
 CACHE = Path(__file__).parent / ".cache"
+
+_HUB = {
+    "sst2": "SetFit/sst2",
+    "imdb": "stanfordnlp/imdb",
+    "ag_news": "fancyzhx/ag_news",
+    "yelp_reviews": "fancyzhx/yelp_polarity",
+    "mnist": "ylecun/mnist",
+    "fashion_mnist": "zalando-datasets/fashion_mnist",
+}
+_HATEXPLAIN = "https://raw.githubusercontent.com/hate-alert/HateXplain/master/Data"
+_ADULT_TRAINING_ROWS = 32_561
+
+
+def table(name: str, split: str) -> pd.DataFrame:
+    """A split with an integer ``label`` column, and ``text`` if it is a corpus."""
+    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        return pd.read_parquet(Path(folder, name, f"{split}.parquet"))
+    if name == "adult":
+        return _download_adult(split)
+    if name == "hatexplain":
+        return _download_hatexplain(split)
+    return _download(name, split).to_pandas()
+
+
+def images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """A split's ``uint8`` images, and their labels."""
+    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        with np.load(Path(folder, name, f"{split}.npz")) as arrays:
+            return arrays["images"], arrays["labels"]
+    columns = _download(name, split).with_format("numpy")[:]
+    return columns["image"], columns["label"]
 
 
 def sst2(split: str) -> list[str]:
     """The sentences of an official SST-2 split (Socher et al., 2013)."""
-    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
-        return list(pd.read_parquet(Path(folder, "sst2", f"{split}.parquet"))["text"])
-    name = "dev" if split == "validation" else split
-    path = hf_hub_download("SetFit/sst2", f"{name}.jsonl", repo_type="dataset")
-    return list(pd.read_json(path, lines=True)["text"])
+    return list(table("sst2", split)["text"])
+
+
+def _download(name: str, split: str):
+    from datasets import load_dataset
+
+    return load_dataset(_HUB[name], split=split)
+
+
+def _download_adult(split: str) -> pd.DataFrame:
+    from sklearn.datasets import fetch_openml
+
+    frame = fetch_openml("adult", version=2).frame.rename(columns=lambda x: x.replace("-", "_"))
+    frame["label"] = (frame.pop("class") == ">50K").astype(int)
+    return frame[:_ADULT_TRAINING_ROWS] if split == "train" else frame[_ADULT_TRAINING_ROWS:]
+
+
+def _download_hatexplain(split: str) -> pd.DataFrame:
+    ids = pd.read_json(f"{_HATEXPLAIN}/post_id_divisions.json", typ="series")[split]
+    posts = pd.read_json(f"{_HATEXPLAIN}/dataset.json", orient="index", convert_axes=False).loc[ids]
+    votes = ([vote["label"] for vote in annotators] for annotators in posts["annotators"])
+    labels = [["hatespeech", "normal", "offensive"].index(max(x, key=x.count)) for x in votes]
+    return pd.DataFrame({"text": posts["post_tokens"].str.join(" "), "label": labels})

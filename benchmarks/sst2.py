@@ -15,20 +15,42 @@ from multiprocessing import get_context
 from typing import Any
 
 import torch
+from captum.attr import Lime
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks import data
 from benchmarks.measuring import machine, read_results, seconds, unselected_accuracy, write_results
 from benchmarks.peers import PEERS, cached_scores
-from captum_amortized import AIM, L2X, FastSHAP, TextClassifier, metrics
+from benchmarks.word_list import fit_word_list
+from captum_amortized import (
+    AIM,
+    INVASE,
+    L2X,
+    MEED,
+    REALX,
+    VIBI,
+    CXPlain,
+    Distilled,
+    FastSHAP,
+    TextClassifier,
+    metrics,
+)
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-OURS = {"L2X": L2X, "AIM": AIM, "FastSHAP": FastSHAP}
+OURS = {
+    **{method.__name__: method for method in (L2X, VIBI, MEED, INVASE, REALX, CXPlain)},
+    "Distilled Lime": partial(Distilled, teacher=Lime),
+    "AIM": AIM,
+    "FastSHAP": FastSHAP,
+}
+WORD_LIST = "Word list"
+ROWS = ["Random", WORD_LIST, *list(PEERS)[1:], *OURS]
 N_SENTENCES = 200
 METRICS = (metrics.post_hoc_accuracy, metrics.sufficiency, metrics.comprehensiveness)
 
 _BATCH_SIZE = 32
 _TIMING_ROUNDS = 5
+_N_FOR_WORD_LIST = 3000
 _SLOW_PEERS_TIMED_ON_EVERY = 10
 
 
@@ -83,6 +105,10 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
     classifier = TextClassifier(model, AutoTokenizer.from_pretrained(MODEL))
     texts = random.Random(0).sample(data.sst2(split), N_SENTENCES)
     predict_plainly(classifier, texts[:_BATCH_SIZE])
+    if name == WORD_LIST:
+        rank = fit_word_list(classifier, data.sst2("train")[:_N_FOR_WORD_LIST])
+        row = time_beside_p(classifier, texts, partial(rank, texts), len(texts), 1)
+        return row | faithfulness(classifier, texts, rank(texts))
     if name in PEERS:
         scores = cached_scores(name, classifier, texts)
         step = 1 if name in ("Random", "InputXGradient") else _SLOW_PEERS_TIMED_ON_EVERY
@@ -114,14 +140,15 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
 def main() -> None:
     """Measure the rows asked for, and keep the others as they were."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=[*PEERS, *OURS], default=[*PEERS, *OURS])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
     parser.add_argument("--split", choices=["validation", "test"], default="test")
     options = parser.parse_args()
     name = f"sst2_{options.split}"
     for row in options.rows:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:
             measured = process.submit(measure_row, row, options.split).result()
-        write_results(name, read_results(name) | {"machine": machine(), row: measured})
+        results = read_results(name) | {"machine": machine(), row: measured}
+        write_results(name, {key: results[key] for key in ("machine", *ROWS) if key in results})
         means = (f"{m.__name__} {statistics.mean(measured[m.__name__]):.3f}" for m in METRICS)
         print(f"{row}: {', '.join(means)}, {measured['time_in_p']} P", flush=True)
 

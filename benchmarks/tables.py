@@ -4,29 +4,19 @@ A table stands between ``<!-- table: NAME -->`` and ``<!-- end -->``.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.measuring import mean_with_interval, read_results
+from benchmarks.formatting import markdown, with_interval
+from benchmarks.measuring import read_results
+from benchmarks.papers import tables as papers
 
 ROOT = Path(__file__).parent.parent
 
 _BLOCK = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SST2_REFERENCE = "KernelShap"
-
-
-def markdown(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """A table whose first column is set left, and whose others are set right."""
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
-
-
-def with_interval(values: Sequence[float], style: str = ".2f") -> str:
-    """A mean with its 95% bootstrap interval."""
-    mean, low, high = mean_with_interval(values)
-    return f"{mean:{style}} ({low:{style}} to {high:{style}})"
 
 
 def _rows(name: str) -> dict[str, dict]:
@@ -115,6 +105,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "sst2": _sst2,
     "sst2-fits": _sst2_fits,
     "shapley": _shapley,
+    **papers.TABLES,
 }
 
 

@@ -1,0 +1,1 @@
+"""The papers' tables, on black boxes like theirs: ``python -m benchmarks.papers``."""

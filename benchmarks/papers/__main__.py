@@ -1,0 +1,100 @@
+"""Measure the papers' settings. Each row is recorded as soon as it is done."""
+
+import argparse
+import copy
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.measuring import machine, read_results, write_results
+from benchmarks.papers import measures
+from benchmarks.papers.problems import Problem
+from benchmarks.papers.settings import SETTINGS, Setting
+from captum_amortized import AIM, FaithfulnessWarning
+
+PEERS = ("Random", "Random, mean fill", "Word list", "Gradient", *measures.SLOW_PEERS)
+
+
+def judge(setting: Setting, problem: Problem, inputs: Tensor, scores: Tensor) -> dict[str, Any]:
+    """Counts of the inputs whose prediction survives, and of those among the slow peers' sample."""
+    found = measures.agreements(problem, inputs, scores, setting.k, packed=setting.packed)
+    counts = {name: int(agrees.sum()) for name, agrees in found.items()}
+    return {
+        "n": len(inputs),
+        **counts,
+        "sampled": int(found["selected"][: measures.N_SAMPLED].sum()),
+    }
+
+
+def measure(setting: Setting, problem: Problem, name: str, split: str) -> dict[str, Any]:
+    """The results of a peer or a row, by name. A fit of AIM can give two."""
+    (training, labels), inputs = problem.splits["train"], problem.splits[split][0]
+    row = setting.rows.get(name)
+    if row.mean_fill if row else name.endswith("mean fill"):
+        problem = replace(problem, baselines=training.mean(dim=0, keepdim=True))
+    if row is None:
+        inputs = inputs[: measures.N_SAMPLED] if name in measures.SLOW_PEERS else inputs
+        scores = measures.peer_scores(name.partition(",")[0], problem, inputs)
+        return {name: judge(setting, problem, inputs, scores)}
+
+    explainer = row.build(problem, setting.k).fit(
+        training,
+        labels=labels,  # Only CXPlain reads them.
+        baselines=problem.baselines,
+        feature_mask=problem.feature_mask,
+        max_queries=row.max_queries,
+        epochs=row.epochs,
+        learning_rate=row.learning_rate,
+        show_progress=False,
+    )
+    scores, report = explainer.attribute(inputs), explainer.report
+    cost = {"seconds": round(report.seconds), "examples": report.n_trained}
+    results = {name: judge(setting, problem, inputs, scores) | cost}
+    if name == "AIM" and setting.curve:
+        at = partial(measures.agreements, problem, inputs, scores, packed=False)
+        results[name]["curve"] = {k: int(at(k)["selected"].sum()) for k in setting.curve}
+    if name == "AIM" and (ablation := "AIM, ranked by its selector") in setting.published:
+        by_selector = copy.copy(explainer)
+        by_selector.score = partial(AIM._selector_logits, explainer)
+        results[ablation] = judge(setting, problem, inputs, by_selector.attribute(inputs)) | cost
+    return results
+
+
+def row_names(setting: Setting, problem: Problem) -> list[str]:
+    """The peers that have a meaning in a setting, and its own rows."""
+    absent = {
+        "Word list": not problem.is_text,
+        "Random, mean fill": not any(row.mean_fill for row in setting.rows.values()),
+    }
+    return [name for name in (*PEERS, *setting.rows) if not absent.get(name)]
+
+
+def main() -> None:
+    """Measure the rows asked for, and keep the others as they were."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.papers", description=__doc__)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--rows", nargs="+", help="names as in the tables; all by default")
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FaithfulnessWarning)
+    warnings.filterwarnings("ignore", "Input Tensor")
+    for title in options.settings:
+        setting, record = SETTINGS[title], f"{title}_{options.split}"
+        problem = setting.problem()
+        inputs, labels = problem.splits[options.split]
+        accuracy = float((problem.predict(inputs) == labels).float().mean())
+        about = {"machine": machine(), "model": {"accuracy": round(accuracy, 4)}}
+        for name in row_names(setting, problem):
+            if name in (options.rows or [name]):
+                results = measure(setting, problem, name, options.split)
+                write_results(record, read_results(record) | about | results)
+                print(title, results, flush=True)
+
+
+if __name__ == "__main__":
+    main()

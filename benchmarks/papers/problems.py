@@ -1,0 +1,123 @@
+"""Each setting's data as tensors, with its black box."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from benchmarks import data
+from benchmarks.papers import black_boxes
+
+PAD, UNKNOWN = 0, 1
+
+_N_VALIDATION, _MOST_TESTED = 1000, 2000
+_WORD = re.compile(r"[a-z0-9]+(?:'[a-z]+)?")
+_ADULT_NUMBERS = ["age", "education_num", "capital_gain", "capital_loss", "hours_per_week"]
+
+Split = tuple[Tensor, Tensor]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A model with its data.
+
+    Attributes:
+        model: The black box.
+        splits: Inputs and labels for ``"train"``, ``"validation"`` and ``"test"``.
+        baselines: What a removed element becomes.
+        feature_mask: The groups, if features are not single elements.
+    """
+
+    model: nn.Module
+    splits: dict[str, Split]
+    baselines: float | Tensor = 0
+    feature_mask: Tensor | None = None
+
+    @property
+    def is_text(self) -> bool:
+        return not self.splits["train"][0].is_floating_point()
+
+    @torch.no_grad()
+    def predict(self, inputs: Tensor) -> Tensor:
+        """The model's classes."""
+        return torch.cat([self.model(part).argmax(dim=1) for part in inputs.split(64)])
+
+
+def _splits(train: Split, test: Split) -> dict[str, Split]:
+    """Hold out validation rows, which the model does not see either, and sample the test rows."""
+    generator = torch.Generator().manual_seed(0)
+    rows, tested = (torch.randperm(len(x), generator=generator) for x, _ in (train, test))
+    return {
+        "train": tuple(x[rows[_N_VALIDATION:]] for x in train),
+        "validation": tuple(x[rows[:_N_VALIDATION]] for x in train),
+        "test": tuple(x[tested[:_MOST_TESTED]] for x in test),
+    }
+
+
+def text(
+    corpus: str,
+    architecture: Callable[[int, int], nn.Module],
+    *,
+    length: int,
+    n_words: int = 5000,
+    epochs: int = 2,
+    rate: float = 2e-3,
+    classes: Sequence[int] | None = None,
+) -> Problem:
+    """The first ``length`` lower-cased words as ids. ``classes`` gives each label a new one."""
+    frames = [data.table(corpus, split) for split in ("train", "test")]
+    texts = [[_WORD.findall(x.lower().replace("<br />", " ")) for x in f["text"]] for f in frames]
+    common = Counter(word for words in texts[0] for word in words).most_common(n_words - 2)
+    vocabulary = {word: i for i, (word, _) in enumerate(common, start=2)}
+    pairs = []
+    for frame, documents in zip(frames, texts, strict=True):
+        ids = np.full((len(documents), length), PAD)
+        for row, words in zip(ids, documents, strict=True):
+            row[: len(words)] = [vocabulary.get(word, UNKNOWN) for word in words[:length]]
+        labels = torch.tensor(frame["label"].to_numpy()).long()
+        pairs.append((torch.from_numpy(ids), torch.tensor(classes)[labels] if classes else labels))
+    splits = _splits(*pairs)
+    build = partial(architecture, n_words, int(pairs[0][1].max()) + 1)
+    name = f"{corpus}-{architecture.__name__}"
+    return Problem(black_boxes.trained(name, build, *splits["train"], epochs, rate), splits, PAD)
+
+
+def image(
+    collection: str,
+    architecture: Callable[[int], nn.Module],
+    classes: Sequence[int],
+    *,
+    epochs: int,
+    patch: int | None = None,
+) -> Problem:
+    """The images of some classes, from 0 to 1, by pixel or by square patch."""
+    pairs = []
+    for split in ("train", "test"):
+        images, labels = map(torch.tensor, data.images(collection, split))
+        rows, labels = (labels[:, None] == torch.tensor(classes)).nonzero(as_tuple=True)
+        pairs.append((images[rows, None] / 255, labels))
+    splits, build = _splits(*pairs), partial(architecture, len(classes))
+    name = f"{collection}-{architecture.__name__}"
+    model = black_boxes.trained(name, build, *splits["train"], epochs, 1e-3)
+    if patch is None:
+        return Problem(model, splits)
+    blocks = torch.arange(28) // patch
+    return Problem(model, splits, 0, (blocks[:, None] * (28 // patch) + blocks)[None, None])
+
+
+def adult() -> Problem:
+    """Five numeric and two binary columns, standardised, so that zero is each column's mean."""
+    pairs = []
+    for frame in (data.table("adult", split) for split in ("train", "test")):
+        flags = [frame["sex"] == "Male", frame["marital_status"] == "Married-civ-spouse"]
+        columns = np.column_stack([frame[_ADULT_NUMBERS], *flags]).astype(np.float32)
+        pairs.append((torch.from_numpy(columns), torch.tensor(frame["label"].to_numpy()).long()))
+    deviation, mean = torch.std_mean(pairs[0][0], dim=0)
+    splits = _splits(*(((x - mean) / deviation, labels) for x, labels in pairs))
+    model = black_boxes.trained("adult", partial(nn.Linear, 7, 2), *splits["train"], 5, 1e-2)
+    return Problem(model, splits)
