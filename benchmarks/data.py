@@ -1,10 +1,16 @@
 """Public data sets, from the folder named by ``CAPTUM_AMORTIZED_DATA`` or else downloaded."""
 
+import json
 import os
+import tarfile
+import urllib.request
+import zipfile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from huggingface_hub import hf_hub_download
 
 CACHE = Path(__file__).parent / ".cache"
 
@@ -13,10 +19,14 @@ _HUB = {
     "imdb": "stanfordnlp/imdb",
     "ag_news": "fancyzhx/ag_news",
     "yelp_reviews": "fancyzhx/yelp_polarity",
+    "rotten_tomatoes": "cornell-movie-review-data/rotten_tomatoes",
+    "tweeteval_emotion": "cardiffnlp/tweet_eval emotion",
+    "tweeteval_hate": "cardiffnlp/tweet_eval hate",
     "mnist": "ylecun/mnist",
     "fashion_mnist": "zalando-datasets/fashion_mnist",
 }
 _HATEXPLAIN = "https://raw.githubusercontent.com/hate-alert/HateXplain/master/Data"
+_MOVIES = "https://www.eraserbenchmark.com/zipped/movies.tar.gz"
 _ADULT_TRAINING_ROWS = 32_561
 
 
@@ -28,6 +38,8 @@ def table(name: str, split: str) -> pd.DataFrame:
         return _download_adult(split)
     if name == "hatexplain":
         return _download_hatexplain(split)
+    if name == "eraser_movies":
+        return _download_movies(split)
     return _download(name, split).to_pandas()
 
 
@@ -45,10 +57,20 @@ def sst2(split: str) -> list[str]:
     return list(table("sst2", split)["text"])
 
 
+def glove() -> dict[str, np.ndarray]:
+    """The 100,000 commonest words of GloVe 6B, in 50 dimensions (Pennington et al., 2014)."""
+    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        with np.load(Path(folder, "glove", "glove_6b_50d_top100k.npz")) as arrays:
+            return dict(zip(arrays["words"].tolist(), arrays["vectors"], strict=True))
+    archive = zipfile.ZipFile(hf_hub_download("stanfordnlp/glove", "glove.6B.zip"))
+    lines = (x.decode().split(" ") for x in islice(archive.open("glove.6B.50d.txt"), 100_000))
+    return {word: np.array(values, dtype=np.float32) for word, *values in lines}
+
+
 def _download(name: str, split: str):
     from datasets import load_dataset
 
-    return load_dataset(_HUB[name], split=split)
+    return load_dataset(*_HUB[name].split(), split=split)
 
 
 def _download_adult(split: str) -> pd.DataFrame:
@@ -65,3 +87,22 @@ def _download_hatexplain(split: str) -> pd.DataFrame:
     votes = ([vote["label"] for vote in annotators] for annotators in posts["annotators"])
     labels = [["hatespeech", "normal", "offensive"].index(max(x, key=x.count)) for x in votes]
     return pd.DataFrame({"text": posts["post_tokens"].str.join(" "), "label": labels})
+
+
+def _download_movies(split: str) -> pd.DataFrame:
+    if not (path := CACHE / "movies.tar.gz").exists():
+        CACHE.mkdir(exist_ok=True)
+        with urllib.request.urlopen(_MOVIES) as response:
+            path.write_bytes(response.read())
+    with tarfile.open(path) as archive:
+        files = {x.name: archive.extractfile(x).read().decode() for x in archive if x.isfile()}
+    rows = []
+    listed = files[f"movies/{split.replace('validation', 'val')}.jsonl"]
+    for review in map(json.loads, listed.splitlines()):
+        tokens = files[f"movies/docs/{review['annotation_id']}"].split()
+        rationale = np.zeros(len(tokens), dtype=int)
+        for span in (span for group in review["evidences"] for span in group):
+            rationale[span["start_token"] : span["end_token"]] = 1
+        label = int(review["classification"] == "POS")
+        rows.append({"tokens": tokens, "rationale": rationale, "label": label})
+    return pd.DataFrame(rows)

@@ -63,6 +63,12 @@ def read_results(name: str) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def record(name: str, row: str, measured: Any) -> None:
+    """Add one row to a benchmark's results, and show it."""
+    write_results(name, read_results(name) | {"machine": machine(), row: measured})
+    print(row, json.dumps(measured)[:300], flush=True)
+
+
 def write_results(name: str, results: dict[str, Any]) -> None:
     """Record a benchmark's results, with one line for each row."""
     RESULTS.mkdir(exist_ok=True)

@@ -40,6 +40,8 @@ from captum_amortized.training import fitting
 from captum_amortized.training.budget import FEWEST_QUERIES
 from captum_amortized.training.examples import Examples, format_labels
 from captum_amortized.training.loop import Schedule
+from captum_amortized.training.material import Material, Start
+from captum_amortized.training.measuring import measure
 from captum_amortized.training.randomness import seeded
 from captum_amortized.training.recipe import Recipe
 
@@ -146,6 +148,7 @@ class AmortizedAttribution(Attribution, ABC):
         *,
         labels: Any = None,
         validation: Any = None,
+        validation_labels: Any = None,
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
         feature_names: Sequence[str] | None = None,
@@ -168,6 +171,7 @@ class AmortizedAttribution(Attribution, ABC):
             labels: One per input, for methods that learn from them. Explaining needs none.
             validation: Inputs for the report, in place of a share of ``inputs``. They affect
                 neither training nor early stopping.
+            validation_labels: Theirs, for the report of a classifier that was given no model.
             baselines: For tensors, what removed elements become. The default is zero, which
                 integer inputs must not rely on.
             feature_mask: For tensors, group ids. Each group is one feature.
@@ -205,15 +209,23 @@ class AmortizedAttribution(Attribution, ABC):
             max_queries = check_count("max_queries", max_queries, FEWEST_QUERIES)
         context = Context(baselines, feature_mask, additional_forward_args)
         seed = check_count("seed", seed, 0)
-        with seeded(seed):  # Reading a DataLoader draws random numbers.
-            schema, corpus = learn_schema(self._model, inputs, context, feature_names)
+        trainee, start = copy.copy(self), self._start_from(init_from)
+        with seeded(seed), torch.inference_mode(False):  # A DataLoader draws random numbers.
+            inputs = trainee._take_up(inputs, start)
+            schema, corpus = learn_schema(trainee._model, inputs, context, feature_names)
             if validation is not None:
                 validation = schema.corpus(validation, context.for_other_rows(corpus.size))
-        labels, start = format_labels(labels, corpus.size), _start_from(init_from)
-        material = fitting.Material(self._model, schema, corpus, labels, validation, start)
-        trainee = copy.copy(self)
+        material = Material(
+            trainee._model,
+            schema,
+            corpus,
+            format_labels(labels, corpus.size),
+            validation,
+            format_labels(validation_labels, validation.size if validation else 0),
+            start,
+        )
         with seeded(seed), torch.inference_mode(False), torch.enable_grad():
-            fitting.fit(trainee, material, schedule, max_queries)
+            trainee._train(material, schedule, max_queries)
         vars(self).update(vars(trainee))
         for doubt in self.report.warnings:
             warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
@@ -297,18 +309,23 @@ class AmortizedAttribution(Attribution, ABC):
         self,
         inputs: Any,
         *,
+        labels: Any = None,
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
     ) -> Report:
-        """A report like :attr:`report` for new inputs, at five model queries each."""
+        """A report like :attr:`report` for new inputs, at five model queries each.
+
+        Only a classifier that was given no model reads ``labels``, for its accuracy.
+        """
         state = self._fitted()
         with seeded(0):
             corpus = state.schema.corpus(
                 inputs, Context(baselines, feature_mask, additional_forward_args)
             )
-        report = fitting.measure(self, state, Examples.load(corpus, torch.arange(corpus.size)))
-        return replace(report, n_inputs=corpus.size)
+        labels = format_labels(labels, corpus.size)
+        examples = Examples.load(corpus, torch.arange(corpus.size), labels)
+        return replace(measure(self, state, examples), n_inputs=corpus.size)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
         """Save the explainer, without its model. An earlier save stays whole until this one is."""
@@ -318,7 +335,7 @@ class AmortizedAttribution(Attribution, ABC):
     def from_pretrained(
         cls: type[Explainer],
         folder: str | PathLike[str],
-        forward_func: Any,
+        forward_func: Any = None,
         *,
         tokenizer: Any = None,
         backbone: nn.Module | None = None,
@@ -329,22 +346,25 @@ class AmortizedAttribution(Attribution, ABC):
         Args:
             folder: Where it was saved.
             forward_func: The model that it was fitted to, in any form that the constructor takes.
+                A classifier that was trained without one needs none.
             tokenizer: That model's tokenizer.
             backbone: If it was fitted with a module of your own, one of the same architecture.
             check_model: Whether to refuse a model that gives other outputs than the fit's did.
         """
         contents = saved.SavedExplainer(Path(folder))
-        model = contents.wrap(forward_func, tokenizer)
         explainer = contents.find_class(cls)(
-            model.forward_func, backbone=contents.backbone(backbone), **contents.keywords
+            **contents.model_arguments(forward_func, tokenizer),
+            backbone=contents.backbone(backbone),
+            **contents.keywords,
         )
         explainer._lost_keywords = contents.lost_keywords
-        state = contents.state_for(model)
+        with seeded(0):
+            explainer._take_up(None, contents.start)
+            state = contents.state_for(explainer._model)
+            explainer._adopt(state)
+        state.load_weights(contents.start.weights)
         if check_model:
             contents.check_model(state)
-        with seeded(0):
-            explainer._adopt(state)
-        state.load_weights(contents.weights)
         return explainer
 
     # The rest of Captum's contract.
@@ -371,11 +391,26 @@ class AmortizedAttribution(Attribution, ABC):
             )
         return self._state
 
+    def _start_from(self, source: object) -> Start | None:
+        if isinstance(source, AmortizedAttribution):
+            return Start.of(source._fitted())
+        if source is not None and not isinstance(source, str | PathLike):
+            kind = type(source).__name__
+            raise TypeError(f"init_from must be an explainer or a folder; got {kind}.")
+        return None if source is None else saved.SavedExplainer(Path(source)).start
+
+    def _take_up(self, inputs: Any, start: Start | None) -> Any:
+        """A chance to make the model from the inputs. Returns them, since a stream is read once."""
+        return inputs
+
+    def _train(self, material: Material, schedule: Schedule, max_queries: int | None) -> None:
+        fitting.fit(self, material, schedule, max_queries)
+
     def _adopt(self, state: FittedState) -> None:
         """Take ``state`` as this explainer's own, and give it untrained networks."""
         self._state = state
         custom = self.backbone if isinstance(self.backbone, nn.Module) else None
-        factory = NetworkFactory(state.blueprint, state.oracle.outputs, custom)
+        factory = NetworkFactory(state.blueprint, state.oracle, custom)
         state.networks = nn.ModuleDict(self.build_networks(factory)).eval()
 
     def _explanations(
@@ -384,18 +419,6 @@ class AmortizedAttribution(Attribution, ABC):
         state = self._fitted()
         chunks = state.schema.chunks(inputs, context, chunk_size)
         return explain_chunks(state, self.score, self.score_kind, chunks, target)
-
-
-def _start_from(source: object) -> fitting.Start | None:
-    if source is None:
-        return None
-    if isinstance(source, AmortizedAttribution):
-        state = source._fitted()
-        return fitting.Start(state.blueprint, state.oracle.outputs, state.networks.state_dict())
-    if not isinstance(source, str | PathLike):
-        raise TypeError(f"init_from must be an explainer or a folder; got {type(source).__name__}.")
-    contents = saved.SavedExplainer(Path(source))
-    return fitting.Start(contents.blueprint, contents.outputs, contents.weights)
 
 
 def _shaped_like(scores: Tensor, x: Tensor) -> Tensor:

@@ -60,3 +60,14 @@ def score_features(
     if len(logits) < len(batches):
         return Scored(scores, None)
     return Scored(scores, torch.cat(logits)[torch.cat(batches).argsort()])
+
+
+@torch.no_grad()
+def predict_features(
+    predict: Callable[[Batch], Tensor], features: Features, oracle: Oracle, layers: Sequence[int]
+) -> Tensor:
+    """A method's own ``(N, C)`` logits, from batches of like length."""
+    device = oracle.model.device_for(features)
+    batches = cut_batches(oracle.model.costs(features), batch_budget(device))
+    logits = [predict(Batch(features.take(rows).to(device), oracle, layers)) for rows in batches]
+    return torch.cat(logits).to(features.device)[torch.cat(batches).argsort()]

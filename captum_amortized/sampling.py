@@ -12,6 +12,11 @@ from captum_amortized.features.ranking import count_for, top_features
 __all__ = [
     "bernoulli_masks",
     "bounded",
+    "categorical_masks",
+    "expected_shares",
+    "explored",
+    "kumaraswamy_masks",
+    "kumaraswamy_nonzero",
     "log_probability",
     "log_shares",
     "rebar_masks",
@@ -26,6 +31,9 @@ _LARGEST_K_HOT = 2**22
 _LARGEST_LOGIT = 10.0
 # Its exponential is zero, and unlike minus infinity it can be multiplied by zero.
 _LOG_OF_NOTHING = -1e4
+# A Kumaraswamy draw is stretched this far beyond 0 and 1, and then clipped.
+_STRETCH = 0.1
+_KUMARASWAMY_MARGIN = 1e-3
 
 
 def log_shares(logits: Tensor, valid: Tensor) -> Tensor:
@@ -85,6 +93,37 @@ def bernoulli_masks(logits: Tensor, valid: Tensor) -> Tensor:
 def log_probability(masks: Tensor, logits: Tensor, valid: Tensor) -> Tensor:
     """The log-probability with which :func:`bernoulli_masks` draws each of ``masks``."""
     return (F.logsigmoid(torch.where(masks, logits, -logits)) * valid).sum(dim=-1)
+
+
+def expected_shares(probabilities: Tensor, valid: Tensor) -> tuple[Tensor, Tensor]:
+    """Per feature, the expected number of independent choices made, and of edges between them."""
+    left, right = probabilities[:, :-1], probabilities[:, 1:]
+    edges = (left * (1 - right) + right * (1 - left)) * (valid[:, :-1] & valid[:, 1:])
+    available = valid.sum(dim=1).clamp(min=1)
+    return (probabilities * valid).sum(dim=1) / available, edges.sum(dim=1) / available
+
+
+def explored(shares: Tensor, valid: Tensor, exploration: float) -> Tensor:
+    """A distribution over each example's features, mixed with the uniform one."""
+    return shares.lerp(valid / valid.sum(dim=1, keepdim=True).clamp(min=1), exploration)
+
+
+def categorical_masks(shares: Tensor, valid: Tensor, exploration: float) -> Tensor:
+    """One feature of each example, drawn from :func:`explored` shares."""
+    race = explored(shares, valid, exploration) / -_open_uniform(shares).log()
+    return top_features(race, valid, valid.any(dim=1).long())
+
+
+def kumaraswamy_masks(a: Tensor, b: Tensor, valid: Tensor) -> Tensor:
+    """Differentiable gates that can be exactly 0 or 1 (Bastings et al., 2019)."""
+    uniform = torch.rand_like(a).clamp(_KUMARASWAMY_MARGIN, 1 - _KUMARASWAMY_MARGIN)
+    draws = (1 - (1 - uniform) ** (1 / b)).clamp(min=_TINY) ** (1 / a)
+    return (draws * (1 + 2 * _STRETCH) - _STRETCH).clamp(0, 1) * valid
+
+
+def kumaraswamy_nonzero(a: Tensor, b: Tensor) -> Tensor:
+    """The probability that such a gate is not 0."""
+    return (1 - torch.full_like(a, _STRETCH / (1 + 2 * _STRETCH)) ** a) ** b
 
 
 def rebar_masks(logits: Tensor, valid: Tensor, temperature: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,8 +7,10 @@ from itertools import islice
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
-from captum_amortized.inference import Scored, Targets, score_features
+from captum_amortized.inference import Scored, Targets, predict_features, score_features
 from captum_amortized.models.batch import Batch
+from captum_amortized.models.fingerprint import is_half_precision
+from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.networks.blueprint import Blueprint
 from captum_amortized.report.report import Report
@@ -23,10 +25,21 @@ class Fingerprint:
     logits: Tensor
     half: bool
 
+    @classmethod
+    def take(cls, schema: Schema, oracle: Oracle, sample: Features) -> "Fingerprint | None":
+        """Run the model on probes like ``sample``, if such can be saved."""
+        if (probes := schema.invent_probes(sample)) is None:
+            return None
+        logits = oracle.predict(schema.probe_features(probes))
+        return cls(probes, logits, is_half_precision(oracle.model.dtype))
+
 
 @dataclass
 class FittedState:
-    """A fitted explainer, apart from its method's settings."""
+    """A fitted explainer, apart from its method's settings.
+
+    It has a ``lexicon`` if it was given no model, and is a classifier itself.
+    """
 
     schema: Schema
     oracle: Oracle
@@ -34,6 +47,7 @@ class FittedState:
     fingerprint: Fingerprint | None
     networks: nn.ModuleDict = field(default_factory=nn.ModuleDict)
     report: Report | None = None
+    lexicon: Lexicon | None = None
 
     def score(
         self,
@@ -44,12 +58,20 @@ class FittedState:
         predict: bool = False,
     ) -> Scored:
         """Run a method's ``score`` hook, with the networks on the model's device."""
-        device = self.oracle.model.device_for(features)
-        if any(p.device != device for p in islice(self.networks.parameters(), 1)):
-            self.networks.to(device)
+        self._follow_model(features)
         return score_features(
             hook, features, targets, self.oracle, self.blueprint.layers, predict=predict
         )
+
+    def predict(self, hook: Callable[[Batch], Tensor], features: Features) -> Tensor:
+        """Likewise for a hook that gives the method's own logits."""
+        self._follow_model(features)
+        return predict_features(hook, features, self.oracle, self.blueprint.layers)
+
+    def _follow_model(self, features: Features) -> None:
+        device = self.oracle.model.device_for(features)
+        if any(p.device != device for p in islice(self.networks.parameters(), 1)):
+            self.networks.to(device)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Fill the networks with weights that were trained elsewhere."""

@@ -13,7 +13,7 @@ from captum_amortized.features.arguments import (
     format_feature_mask,
 )
 from captum_amortized.features.core import Features, Tensors, number_groups, present_features
-from captum_amortized.features.encoding import GRANULARITIES, TextBatch, TextEncoder
+from captum_amortized.features.encoding import DELETED, GRANULARITIES, TextBatch, TextEncoder
 
 _FEWEST_WORDS_TO_TELL = 4
 _EMBEDDING_ROUTE = (
@@ -26,6 +26,20 @@ _EMBEDDING_ROUTE = (
 @dataclass(frozen=True)
 class TextFeatures(Features):
     """Token ids, with ``args`` of attention mask, token types and stand-in embeddings."""
+
+    @property
+    def embeddings(self) -> Tensor | None:
+        """The embeddings that a caller passed in place of the ids, if any."""
+        given: Tensor | None = self.args[2]
+        return given
+
+    def edited(self, ids: Tensor) -> "TextFeatures":
+        """The features that are left when ``ids``, some of them deleted, replace the inputs."""
+        deleted, groups = ids == DELETED, self.groups[0]
+        ids = ids.masked_fill(deleted, 0)
+        groups = number_groups(groups, (groups >= 0) & ~deleted)
+        baselines = torch.where(groups >= 0, self.baselines[0], ids)
+        return _assemble(ids, baselines, groups, (self.args[0] * ~deleted, *self.args[1:]))
 
     def take(self, rows: Tensor) -> Features:
         """Copy the given examples, without the padding that none of them needs."""

@@ -1,6 +1,6 @@
 """What a method sees of its examples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
 import torch
@@ -35,6 +35,7 @@ class Batch:
     lesson_classes: Tensor
     progress: float = 1.0
     labels: Tensor | None = None
+    recall: Callable[[Hashable, Callable[[Features], Tensor]], Tensor] | None = None
 
     def __init__(self, features: Features, oracle: Oracle, layers: Sequence[int]) -> None:
         self.features, self.valid = features, features.valid
@@ -76,6 +77,10 @@ class Batch:
         """``(B, d, E)``: the model's input embeddings. Each depends on its own feature alone."""
         with torch.no_grad():
             return self.oracle.model.embed(self.features)
+
+    def once(self, key: Hashable, compute: Callable[[Features], Tensor]) -> Tensor:
+        """A frozen network's ``(B, d, H)`` vectors, which a fit keeps under ``key``."""
+        return compute(self.features) if self.recall is None else self.recall(key, compute)
 
     @property
     def was_predicted(self) -> bool:

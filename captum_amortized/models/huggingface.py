@@ -48,14 +48,8 @@ class HuggingFaceRunner:
 
     def position_limit(self) -> int | None:
         """The most tokens that the model has positions for."""
-        limit: int | None = getattr(self.config, "max_position_embeddings", None)
-        if limit is None or limit <= 0:
-            return None
-        table = getattr(
-            getattr(self.inner.base_model, "embeddings", None), "position_embeddings", None
-        )
-        reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from the pad id plus one.
-        return int(limit - (0 if reserved is None else reserved + 1) - self._n_prompt_tokens)
+        limit = position_limit(self.inner)
+        return limit and limit - self._n_prompt_tokens
 
     def __call__(
         self,
@@ -149,6 +143,16 @@ class HuggingFaceRunner:
         states = result.get("encoder_hidden_states") or result.get("hidden_states")
         width = inputs["input_ids"].shape[1]  # Prompt tuning puts virtual tokens in front.
         return logits, [states[layer][:, -width:] for layer in layers]
+
+
+def position_limit(model: Any) -> int | None:
+    """The most tokens that a Hugging Face model has positions for."""
+    limit: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit is None or limit <= 0:
+        return None
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)  # RoBERTa counts from the pad id plus one.
+    return int(limit - (0 if reserved is None else reserved + 1))
 
 
 def _with_pad_id(module: nn.Module, pad_id: int) -> nn.Module:

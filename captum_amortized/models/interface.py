@@ -27,11 +27,15 @@ class ExplainedModel:
         output_kind: What its outputs mean, if the model itself says so.
         output_names: Their names, if it has any.
         n_layers: How many layers of hidden states it offers, after its input embeddings.
+        embedding: For a model of texts, the module that embeds token ids.
+        learns_embedding: Whether that is the explainer's to train.
     """
 
     output_kind: str | None = None
     output_names: tuple[str, ...] | None = None
     n_layers = 0
+    embedding: nn.Module | None = None
+    learns_embedding = False
 
     def __init__(self, forward_func: Callable[..., Any]) -> None:
         self.forward_func = forward_func

@@ -122,6 +122,16 @@ class OutputSpace:
         """Regression outputs in their own units from their typical values; logits as they are."""
         return (logits - self.center(logits)) / self.scale(logits)
 
+    def unstandardized(self, values: Tensor) -> Tensor:
+        """The inverse of ``standardized``."""
+        return values * self.scale(values) + self.center(values)
+
+    def decisions(self, logits: Tensor) -> Tensor:
+        """The likeliest class, or 0 or 1 for each label; for regression, the outputs themselves."""
+        if self.is_regression:
+            return logits
+        return logits.argmax(dim=-1) if self.is_exclusive else (logits > 0).long()
+
     def probabilities(self, logits: Tensor) -> Tensor:
         """Each class's probability; for regression, the outputs themselves."""
         if self.is_regression:

@@ -18,20 +18,12 @@ from captum_amortized.models.text_classifier import TextClassifier
 _KINDS = {"regression": "regression", "multi_label_classification": "multilabel"}
 
 
-class TextModel(ExplainedModel):
-    """A Hugging Face classifier, which offers hidden states and runs faster on shorter texts."""
+class TokenizedModel(ExplainedModel):
+    """A classifier of texts, whose rule for features and removal is ``encoder``."""
 
     def __init__(self, classifier: TextClassifier) -> None:
         super().__init__(classifier)
-        self.encoder, self._runner = classifier._encoder, classifier._runner
-        config = self._runner.inner.config
-        self.output_kind = _KINDS.get(config.problem_type, "logits")
-        self.output_names = tuple(str(name) for _, name in sorted(config.id2label.items()))
-        self.n_layers = self._runner.config.num_hidden_layers
-
-    @property
-    def name(self) -> str:
-        return type(self._runner.inner).__name__
+        self.encoder, self.embedding = classifier._encoder, classifier._embedding
 
     def features(
         self, inputs: Tensors, baselines: Baselines, args: object, mask: TensorOrTuple | None
@@ -54,6 +46,37 @@ class TextModel(ExplainedModel):
         marked = torch.stack([ids, torch.zeros_like(ids) if types is None else types], dim=2).cpu()
         left = (attention.bool() & (ids != DELETED)).cpu()
         return [row[kept].numpy().tobytes() for row, kept in zip(marked, left, strict=True)]
+
+    def captum_arguments(
+        self, features: Features, *, continuous: bool, deleting: bool
+    ) -> tuple[Tensors, Tensors, tuple[Any, ...]]:
+        (ids,), (baselines,), (attention, types, _) = (
+            features.inputs,
+            features.baselines,
+            features.args,
+        )
+        if continuous or not deleting:
+            baselines = baselines.masked_fill(baselines == DELETED, self.encoder.pad_id)
+        if not continuous:
+            return (ids,), (baselines,), (attention, types)
+        embed = self.embedding
+        return (embed(ids).detach(),), (embed(baselines).detach(),), (attention, types, ids)
+
+
+class TextModel(TokenizedModel):
+    """A Hugging Face classifier, which offers hidden states and runs faster on shorter texts."""
+
+    def __init__(self, classifier: TextClassifier) -> None:
+        super().__init__(classifier)
+        self._runner = classifier._runner
+        config = self._runner.inner.config
+        self.output_kind = _KINDS.get(config.problem_type, "logits")
+        self.output_names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+        self.n_layers = self._runner.config.num_hidden_layers
+
+    @property
+    def name(self) -> str:
+        return type(self._runner.inner).__name__
 
     def run(self, features: Features, inputs: Tensors) -> Tensor:
         attention, types, embeddings = features.args
@@ -79,21 +102,6 @@ class TextModel(ExplainedModel):
                 for row, kept in enumerate(attention.bool())
             ]
         return torch.cat([result.logits for result in results])
-
-    def captum_arguments(
-        self, features: Features, *, continuous: bool, deleting: bool
-    ) -> tuple[Tensors, Tensors, tuple[Any, ...]]:
-        (ids,), (baselines,), (attention, types, _) = (
-            features.inputs,
-            features.baselines,
-            features.args,
-        )
-        if continuous or not deleting:
-            baselines = baselines.masked_fill(baselines == DELETED, self._runner.pad_id)
-        if not continuous:
-            return (ids,), (baselines,), (attention, types)
-        embed = self._runner.embedding
-        return (embed(ids).detach(),), (embed(baselines).detach(),), (attention, types, ids)
 
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         logits, states = self._runner(features.inputs[0], *features.args, layers=layers, trim=True)

@@ -89,7 +89,7 @@ class TextClassifier(nn.Module):
         This is the route for methods that add noise to their inputs or differentiate them.
         """
         with torch.no_grad():
-            embeddings: Tensor = self._runner.embedding(input_ids)
+            embeddings: Tensor = self._embedding(input_ids)
         return embeddings
 
     def forward(
@@ -111,6 +111,10 @@ class TextClassifier(nn.Module):
             self._runner.pad_id, inputs, attention_mask, token_type_ids, input_ids
         )
         return self._runner(*arguments)[0]
+
+    @property
+    def _embedding(self) -> nn.Module:
+        return self._runner.embedding
 
     def _length_limit(self, requested: int | None) -> int | None:
         positions = self._runner.position_limit()

@@ -4,6 +4,7 @@ from typing import Any
 
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.modules import is_hugging_face, is_pipeline
+from captum_amortized.models.own import OwnClassifier, OwnModel
 from captum_amortized.models.text import TextModel
 from captum_amortized.models.text_classifier import TextClassifier
 
@@ -13,6 +14,8 @@ def wrap_model(forward_func: Any, tokenizer: Any = None) -> ExplainedModel:
     if isinstance(forward_func, TextClassifier):
         if tokenizer is not None and tokenizer is not forward_func.tokenizer:
             raise ValueError("A TextClassifier has its own tokenizer; do not pass another.")
+        if isinstance(forward_func, OwnClassifier):
+            return OwnModel(forward_func)
         return TextModel(forward_func)
     if tokenizer is not None or is_pipeline(forward_func) or is_bare_transformer(forward_func):
         return TextModel(TextClassifier(forward_func, tokenizer))

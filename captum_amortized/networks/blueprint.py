@@ -80,7 +80,7 @@ def draw_blueprint(oracle: Oracle, backbone: str | nn.Module, features: Features
         backbone=name,
         layout=layout,
         layers=layers,
-        shapes=() if model.n_layers else tuple(tuple(x.shape[1:]) for x in features.inputs),
+        shapes=() if model.embedding else tuple(tuple(x.shape[1:]) for x in features.inputs),
         embedding_width=embedding_width,
         backbone_width=backbone_width
         if isinstance(backbone, str)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from captum_amortized.features.core import Features
 from captum_amortized.features.tensors import PaddedIds
 from captum_amortized.models.batch import Batch
-from captum_amortized.models.modules import evaluating
+from captum_amortized.models.modules import evaluating, is_hugging_face
 from captum_amortized.networks.interface import Backbone
+from captum_amortized.networks.pretrained import encoder_of, read_in_windows
 
 
 class CustomBackbone(Backbone):
@@ -27,6 +28,10 @@ def measure_width(module: nn.Module, features: Features) -> int:
     """Try the module on a few examples, and return the length of its vectors."""
     with torch.no_grad(), evaluating([module]):
         try:
+            if is_hugging_face(module):
+                encoder = encoder_of(module)
+                vectors = encoder.get_input_embeddings()(features.inputs[0])
+                return read_in_windows(encoder, features, vectors, None, None).shape[2]
             return _per_feature(module, features).shape[2]
         except (RuntimeError, TypeError, IndexError) as error:
             shapes = [tuple(x.shape) for x in features.inputs]

@@ -53,15 +53,18 @@ class MaskedPredictor(nn.Module):
 
     def __init__(self, reader: SelectionReader, outputs: OutputSpace) -> None:
         super().__init__()
-        width = reader.width
         self.reader, self.outputs = reader, outputs
-        self.head = nn.Sequential(
-            nn.Linear(width, width), nn.GELU(), nn.Linear(width, outputs.n_classes)
+        self.head = self.new_head()
+
+    def new_head(self) -> nn.Module:
+        """An untrained network from the reader's vectors to standardised logits."""
+        width = self.reader.width
+        return nn.Sequential(
+            nn.Linear(width, width), nn.GELU(), nn.Linear(width, self.outputs.n_classes)
         )
 
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.reader(batch, keep.float()))
-        return logits * self.outputs.scale(logits) + self.outputs.center(logits)
+        return self.outputs.unstandardized(self.head(self.reader(batch, keep.float())))
 
 
 class MaskProbe(nn.Module):

@@ -34,6 +34,10 @@ class SelectionReader(nn.Module, ABC):
     def forward(self, batch: Batch, keep: Tensor) -> Tensor:
         """``(B, width)`` vectors, differentiable in the ``(B, d)`` mask."""
 
+    def attend(self, batch: Batch, weights: Tensor) -> Tensor:
+        """The same under attention weights, for which a reader may look at the whole input."""
+        return self.forward(batch, weights)
+
 
 def masked_mean(vectors: Tensor, weights: Tensor) -> Tensor:
     """The mean of ``(B, d, H)`` vectors under ``(B, d)`` weights."""

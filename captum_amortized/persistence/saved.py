@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from captum_amortized._version import __version__
 from captum_amortized.models.fingerprint import is_half_precision, logits_differ
 from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import Blueprint
@@ -21,6 +22,7 @@ from captum_amortized.persistence.folder import SETTINGS_FILE, read_folder, writ
 from captum_amortized.report.report import Report
 from captum_amortized.schemas.factory import restore_model, restore_schema
 from captum_amortized.state import Fingerprint, FittedState
+from captum_amortized.training.material import Start
 
 T = TypeVar("T")
 
@@ -75,6 +77,9 @@ def save(
     if (known := state.fingerprint) is not None:
         fingerprint = {"probes": known.probes[0], "half_precision": known.half}
         parts |= {"probes": known.probes[1], "fingerprint": {"logits": known.logits}}
+    lexicon = None
+    if state.lexicon is not None:
+        lexicon, parts["lexicon"] = state.lexicon.save()
     settings = {
         "package_version": __version__,
         "method": type(explainer).__name__,
@@ -85,6 +90,7 @@ def save(
         "outputs": asdict(state.oracle.outputs),
         "blueprint": blueprint,
         "fingerprint": fingerprint,
+        "lexicon": lexicon,
         "report": state.report.to_dict(),
     }
     tensors = {f"{part}/{name}": x for part, named in parts.items() for name, x in named.items()}
@@ -94,6 +100,10 @@ def save(
 def is_built_in(cls: type) -> bool:
     """Whether ``cls`` is one of this package's own methods."""
     return cls.__module__.startswith("captum_amortized.methods.")
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("captum_amortized.")
 
 
 class SavedExplainer:
@@ -107,11 +117,15 @@ class SavedExplainer:
             self.built_in: bool = self._settings["built_in"]
             self.keywords = dict(self._settings["keywords"])
             self.lost_keywords = tuple(self._settings.get("lost_keywords", ()))
-            self.outputs = OutputSpace(**_with_tuples(self._settings["outputs"]))
-            self.blueprint = Blueprint(
-                **_with_tuples(self._settings["blueprint"]), statistics=self._part("statistics")
+            lexicon = self._settings.get("lexicon")
+            self.start = Start(
+                Blueprint(
+                    **_with_tuples(self._settings["blueprint"]), statistics=self._part("statistics")
+                ),
+                OutputSpace(**_with_tuples(self._settings["outputs"])),
+                self._part("networks"),
+                lexicon and Lexicon.load(lexicon, self._part("lexicon")),
             )
-        self.weights = self._part("networks")
 
     def find_class(self, asked: type[T]) -> type[T]:
         """``asked``, or the built-in method below it that was saved. Nothing is imported."""
@@ -119,7 +133,7 @@ class SavedExplainer:
         for cls in candidates:
             if cls.__name__ == self.method and is_built_in(cls) == self.built_in:
                 return cls
-            candidates += filter(is_built_in, cls.__subclasses__())
+            candidates += filter(_is_ours, cls.__subclasses__())
         whose = "" if self.built_in else ", a class that is not part of this package"
         raise ValueError(
             f"{self.folder} holds a {self.method}{whose}. Load it with "
@@ -128,7 +142,7 @@ class SavedExplainer:
 
     def backbone(self, given: nn.Module | None) -> str | nn.Module:
         """The constructor's ``backbone``: the saved name, or the user's module again."""
-        name = self.blueprint.backbone
+        name = self.start.blueprint.backbone
         if (name == "custom") != isinstance(given, nn.Module):
             raise ValueError(
                 f"{self.folder} was fitted with your own module; pass one like it as backbone=."
@@ -137,10 +151,21 @@ class SavedExplainer:
             )
         return name if given is None else given
 
-    def wrap(self, forward_func: Any, tokenizer: Any) -> ExplainedModel:
-        """Wrap a model by the saved rule for features and removal."""
+    def model_arguments(self, forward_func: Any, tokenizer: Any) -> dict[str, Any]:
+        """The constructor's model, wrapped by the saved rule for features and removal."""
+        lexicon = self.start.lexicon
+        if (lexicon is None) == (forward_func is None):
+            raise ValueError(
+                f"{self.folder} explains a model, which is not saved. Pass it as forward_func."
+                if lexicon is None
+                else f"{self.folder} holds a classifier of its own, and takes no model."
+            )
+        if lexicon is not None:
+            given = lexicon.tokenizer if lexicon.is_given else None
+            return {"forward_func": None, "tokenizer": given}
         with self._reading((KeyError,)):
-            return restore_model(self._settings["schema"], forward_func, tokenizer)
+            model = restore_model(self._settings["schema"], forward_func, tokenizer)
+        return {"forward_func": model.forward_func}
 
     def state_for(self, model: ExplainedModel) -> FittedState:
         """The saved state around ``model``. Its networks are still to be built."""
@@ -152,8 +177,10 @@ class SavedExplainer:
                 logits = self._part("fingerprint")["logits"]
                 fingerprint = Fingerprint(probes, logits, known["half_precision"])
             report = Report.from_dict(self._settings["report"])
-        oracle = Oracle(model, self.outputs)
-        return FittedState(schema, oracle, self.blueprint, fingerprint, report=report)
+        oracle, lexicon = Oracle(model, self.start.outputs), self.start.lexicon
+        return FittedState(
+            schema, oracle, self.start.blueprint, fingerprint, report=report, lexicon=lexicon
+        )
 
     def check_model(self, state: FittedState) -> None:
         """Refuse a model other than the one that the explainer was fitted to."""
@@ -163,8 +190,9 @@ class SavedExplainer:
                 "because that took additional_forward_args that cannot be saved. If you are sure "
                 "that it is the same, pass check_model=False."
             )
+        other = "to a different model" if state.lexicon is None else "with a different backbone"
         refusal = (
-            f"The explainer in {self.folder} was fitted to a different model: {{}}. To adapt it, "
+            f"The explainer in {self.folder} was fitted {other}: {{}}. To adapt it, "
             "fit a new one with init_from=<that folder>. To load it regardless, pass "
             "check_model=False."
         )
@@ -175,7 +203,7 @@ class SavedExplainer:
                 refusal.replace("{}", f"this one fails on its probes ({error})")
             ) from error
         half = known.half or is_half_precision(state.oracle.model.dtype)
-        if logits_differ(known.logits, logits, self.outputs, half=half):
+        if logits_differ(known.logits, logits, self.start.outputs, half=half):
             raise ValueError(refusal.replace("{}", "this one gives other outputs on its probes"))
 
     def _part(self, part: str) -> dict[str, Tensor]:
@@ -205,9 +233,13 @@ def _card(explainer: object, state: FittedState) -> str:
     cls = type(explainer)
     report = textwrap.indent("\n".join(str(state.report).splitlines()), "    ")
     tokenizer = ", tokenizer=tokenizer" if state.schema.save()[0]["kind"] == "text" else ""
+    about = f"It explains one `{state.oracle.model.name}`, which is not saved here."
+    arguments = f", model{tokenizer}"
+    if state.lexicon is not None:
+        about, arguments = "It is a text classifier that explains itself.", ""
+    arguments += ", backbone=backbone" * (state.blueprint.backbone == "custom")
     return (
-        f"# A {cls.__name__} explainer\n\n"
-        f"It explains one `{state.oracle.model.name}`, which is not saved here. To load it:\n\n"
-        f'    explainer = {cls.__name__}.from_pretrained("this folder", model{tokenizer})\n\n'
+        f"# A {cls.__name__} explainer\n\n{about} To load it:\n\n"
+        f'    explainer = {cls.__name__}.from_pretrained("this folder"{arguments})\n\n'
         f"## Quality\n\n{report}\n"
     )

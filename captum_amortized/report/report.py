@@ -42,6 +42,8 @@ class Report(Quality):
         n_trained: How many of them the explainer was trained on; 0 for ``evaluate``.
         n_truncated: How many of those read were cut to fit the model.
         warnings: Reasons for distrust.
+        agreement: For a method that predicts too, the share of its decisions that are right.
+        agrees_with: What they were compared with: ``"model"`` or ``"labels"``.
     """
 
     method: str
@@ -55,6 +57,8 @@ class Report(Quality):
     n_trained: int = 0
     n_truncated: int = 0
     warnings: tuple[str, ...] = ()
+    agreement: float | None = None
+    agrees_with: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -76,6 +80,10 @@ class Report(Quality):
         source = "held-out " if self.n_trained else ""
         lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {kept} features", ""]
         lines += [*self._table(), "", f"Model outputs: {self.output}."]
+        if self.agreement is not None:
+            lines.append(
+                f"Its predictions agree with the {self.agrees_with}: {self.agreement:.1%}."
+            )
         cost = f"{self.queries:,} model queries in {self.seconds:.1f} s."
         trained = f"Trained on {self.n_trained:,} of {self.n_inputs:,} inputs: "
         lines.append(trained + cost if self.n_trained else cost)

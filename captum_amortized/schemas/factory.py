@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from captum_amortized.models.interface import ExplainedModel
-from captum_amortized.models.text import TextModel
+from captum_amortized.models.text import TextModel, TokenizedModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.models.wrapping import wrap_model
 from captum_amortized.schemas.interface import Context, Corpus, Saved, Schema
@@ -17,7 +17,7 @@ def learn_schema(
     model: ExplainedModel, inputs: object, context: Context, names: Sequence[str] | None
 ) -> tuple[Schema, Corpus]:
     """The schema of the inputs given to ``fit``, and those inputs."""
-    if isinstance(model, TextModel):
+    if isinstance(model, TokenizedModel):
         if names is not None:
             raise ValueError(
                 "feature_names does not apply to texts, whose features are their words."
@@ -50,9 +50,9 @@ def restore_model(settings: dict[str, Any], forward_func: Any, tokenizer: Any) -
 def restore_schema(model: ExplainedModel, saved: Saved) -> Schema:
     """The saved schema, for a model that must read the same kind of input by the same rule."""
     settings = saved[0]
-    if (settings["kind"] == "text") != isinstance(model, TextModel):
+    if (settings["kind"] == "text") != isinstance(model, TokenizedModel):
         raise ValueError(f"This explainer reads {settings['kind']}s, and the model does not.")
-    if not isinstance(model, TextModel):
+    if not isinstance(model, TokenizedModel):
         return TensorSchema.load(model, saved)
     schema = TextSchema(model)
     for key, value in schema.save()[0].items():

@@ -10,7 +10,7 @@ from captum_amortized.features.core import Features, Tensors
 from captum_amortized.features.encoding import Text
 from captum_amortized.features.sources import chunks, iter_texts, read_texts
 from captum_amortized.features.text import batch_features, foreign_granularity
-from captum_amortized.models.text import TextModel
+from captum_amortized.models.text import TokenizedModel
 from captum_amortized.schemas.interface import Chunk, Context, Corpus, Saved, Schema
 
 # Varied and mostly ambiguous: two models for one task differ most where the answer is unclear.
@@ -29,7 +29,7 @@ _PROBES = (
 class TextSchema(Schema):
     """Strings or pairs of strings, which the classifier groups anew for every text."""
 
-    def __init__(self, model: TextModel) -> None:
+    def __init__(self, model: TokenizedModel) -> None:
         self._model, self._encoder = model, model.encoder
 
     def features(self, inputs: Tensors, context: Context) -> Features:

@@ -16,6 +16,7 @@ from captum_amortized.base import AmortizedAttribution
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.networks import MaskedPredictor
+from captum_amortized.networks.attention import AttentionClassifier
 from captum_amortized.networks.sequences import FrozenVectors
 from captum_amortized.schemas.interface import Context
 from captum_amortized.testing.subjects import Subject
@@ -173,12 +174,18 @@ def predictors_cannot_see_hidden_features(subject: Subject) -> None:
 
 
 def only_the_explainer_reads_states(subject: Subject) -> None:
-    """Hidden states leak the whole input, so only networks that give the scores may read them."""
+    """Hidden states leak the whole input, so only networks that give the scores may read them.
+
+    An attention classifier is exempt, as it reads everything by design.
+    """
     networks = subject.explainer.networks
+    exempt = {
+        m for n in networks.values() if isinstance(n, AttentionClassifier) for m in n.modules()
+    }
     readers = {
         m: name
         for name, m in networks.named_modules()
-        if isinstance(m, FrozenVectors) and m.contextual
+        if isinstance(m, FrozenVectors) and m.contextual and m not in exempt
     }
     used: set[nn.Module] = set()
     with ExitStack() as hooks:

@@ -1,7 +1,8 @@
 """The model's answers about the training examples, asked for once and replayed every epoch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from captum_amortized.features.core import Features
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
+from captum_amortized.training.budget import CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,8 @@ class QueryCache:
         self._masked_outputs = reading.outputs[:, None][:, :0]
         self._empty_outputs: Tensor | None = None
         self.lessons: tuple[Tensor, Tensor] | None = None
+        self._vectors: dict[tuple[Hashable, int], Tensor] = {}
+        self._room = CACHE_BYTES
 
     def __len__(self) -> int:
         return len(self.features)
@@ -106,7 +110,25 @@ class QueryCache:
             batch.lesson_classes = self.lessons[1][rows].to(self._device)
         if self._labels is not None:
             batch.labels = self._labels[rows].to(self._device)
+        batch.recall = partial(self._recall, rows.tolist(), batch.features)
         return batch
+
+    def _recall(
+        self, rows: list[int], part: Features, key: Hashable, compute: Callable[[Features], Tensor]
+    ) -> Tensor:
+        """Vectors are kept in half precision while there is room, and then computed every time."""
+        found = {row: self._vectors.get((key, row)) for row in rows}
+        if missing := [i for i, row in enumerate(rows) if found[row] is None]:
+            unread = part.take(torch.tensor(missing))
+            counts = unread.valid.sum(dim=1).tolist()
+            fresh = compute(unread)[unread.valid].half().cpu().split(counts)
+            for i, vectors in zip(missing, fresh, strict=True):
+                found[rows[i]] = vectors
+                self._room -= vectors.nbytes
+                if self._room >= 0:
+                    self._vectors[key, rows[i]] = vectors
+        known = [vectors for vectors in found.values() if vectors is not None]
+        return pad_sequence(known, batch_first=True).to(self._device).float()
 
     def with_lessons(self, scores: Tensor, classes: Tensor) -> "QueryCache":
         """The first ``n`` examples, with their ``(n, m, d)`` scores for ``(n, m)`` classes."""

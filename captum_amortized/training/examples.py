@@ -36,6 +36,14 @@ class Examples:
     def __len__(self) -> int:
         return len(self.features)
 
+    def check_enough(self) -> None:
+        """Raise unless there is one example each to train, stop and report on."""
+        if len(self) < 3:
+            raise ValueError(
+                "fit needs at least 3 inputs with features, to train, stop and report on; got "
+                f"{len(self)}. A useful explainer takes a few hundred."
+            )
+
     def take(self, rows: Tensor) -> "Examples":
         """The given examples."""
         labels = None if self.labels is None else self.labels[rows]

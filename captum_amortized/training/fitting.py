@@ -2,85 +2,30 @@
 
 import time
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Protocol
+from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
 
-from captum_amortized.inference import target_scores
-from captum_amortized.models.batch import Batch
-from captum_amortized.models.fingerprint import is_half_precision
-from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.oracle import Oracle, run_model
 from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.networks.blueprint import Blueprint, draw_blueprint
+from captum_amortized.networks.blueprint import draw_blueprint
 from captum_amortized.report.judging import (
     QUERIES_PER_JUDGED_EXAMPLE,
-    judge,
-    judged_targets,
-    run_trial,
 )
-from captum_amortized.report.report import Report
-from captum_amortized.schemas.interface import Corpus, Schema
 from captum_amortized.state import Fingerprint, FittedState
 from captum_amortized.training import preflight
-from captum_amortized.training.budget import JUDGED_CHECKS, Budget
+from captum_amortized.training.budget import Budget
 from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.examples import Examples, read_across_classes
 from captum_amortized.training.lessons import try_lesson
-from captum_amortized.training.loop import Schedule, train
+from captum_amortized.training.loop import Schedule
+from captum_amortized.training.material import Material, Method, build_networks
+from captum_amortized.training.measuring import measure_cached
 from captum_amortized.training.querying import ask_masks, ask_teacher, counting
-from captum_amortized.training.randomness import seeded
-from captum_amortized.training.recipe import Recipe
+from captum_amortized.training.stages import train_stages
 
 _SAMPLE_SIZE = 256
 _N_OUTPUTS_SEEN = 32
-_FREE_CHECKS = 20
-# A head on the model's own vectors has less to learn than a network that starts from nothing.
-_HEAD_STEPS, _SCRATCH_STEPS = 600, 2500
-
-
-class Method(Protocol):
-    """What a fit needs from an explainer."""
-
-    backbone: str | nn.Module
-    output: str | None
-    _state: FittedState | None
-
-    @property
-    def report_k(self) -> int | float: ...
-
-    def get_name(self) -> str: ...
-
-    def recipe(self) -> Recipe: ...
-
-    def score(self, batch: Batch) -> Tensor: ...
-
-    def _adopt(self, state: FittedState) -> None: ...
-
-
-@dataclass(frozen=True)
-class Start:
-    """An earlier explainer to start from."""
-
-    blueprint: Blueprint
-    outputs: OutputSpace
-    weights: Mapping[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Material:
-    """What the user gave ``fit`` to work with."""
-
-    model: ExplainedModel
-    schema: Schema
-    corpus: Corpus
-    labels: Tensor | None
-    validation: Corpus | None
-    start: Start | None
 
 
 def fit(method: Method, material: Material, schedule: Schedule, max_queries: int | None) -> None:
@@ -103,9 +48,7 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
     trained = _train(method, state, budget, schedule, pool, stopping, limit)
 
     with counting(oracle, "Measuring", judging, schedule):
-        scores = _judged_scores(method, oracle, cache, schedule.batch_size)
-        logits = cache.reading.outputs
-        report = judge(method.get_name(), oracle, features, logits, scores, method.report_k)
+        report = measure_cached(method, oracle, cache, schedule.batch_size)
     state.report = replace(
         report,
         queries=oracle.queries,
@@ -113,25 +56,6 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
         n_inputs=material.corpus.size,
         n_trained=len(trained),
         n_truncated=sum(int(part.truncated.sum()) for part in (trained, stopping, reported)),
-    )
-
-
-def measure(method: Method, state: FittedState, examples: Examples) -> Report:
-    """Explain ``examples`` and have the model judge the result."""
-    started, oracle, features = time.perf_counter(), state.oracle, examples.features
-    queries_before = oracle.queries
-    scored = state.score(
-        method.score, features, partial(judged_targets, oracle.outputs), predict=True
-    )
-    assert scored.logits is not None
-    report = judge(
-        method.get_name(), oracle, features, scored.logits, scored.scores, method.report_k
-    )
-    return replace(
-        report,
-        queries=oracle.queries - queries_before,
-        seconds=time.perf_counter() - started,
-        n_truncated=int(examples.truncated.sum()),
     )
 
 
@@ -154,10 +78,7 @@ def _prepare(
     )
     oracle.queries = len(seen)
     preflight.check_keeping_everything(oracle, sample)
-    fingerprint = None
-    if (probes := schema.invent_probes(sample)) is not None:
-        logits = oracle.predict(schema.probe_features(probes))
-        fingerprint = Fingerprint(probes, logits, is_half_precision(model.dtype))
+    fingerprint = Fingerprint.take(schema, oracle, sample)
 
     blueprint = draw_blueprint(oracle, method.backbone, sample)
     state = FittedState(schema, oracle, blueprint, fingerprint)
@@ -169,35 +90,10 @@ def _prepare(
         budget = Budget.plan(model, sample, recipe, max_queries, price)
     pool_size = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
     pool = Examples.load(corpus, order[:pool_size], material.labels)
-    if len(pool) < 3:
-        raise ValueError(
-            "fit needs at least 3 inputs with features, to train, stop and report on; got "
-            f"{len(pool)}. A useful explainer takes a few hundred."
-        )
+    pool.check_enough()
     state.blueprint = blueprint.with_statistics(pool.features)
-    if material.start is not None:
-        _inherit(state, material.start)
-    method._adopt(state)
-    state.networks.to(model.device_for(sample))
-    if material.start is not None:
-        state.load_weights(material.start.weights)
+    build_networks(method, state, material.start, sample)
     return state, budget, pool
-
-
-def _inherit(state: FittedState, start: Start) -> None:
-    """Read inputs and scale outputs as the earlier explainer did, so that its weights apply."""
-    for name in ("backbone", "layout", "layers", "shapes", "embedding_width", "backbone_width"):
-        if (ours := getattr(state.blueprint, name)) != (theirs := getattr(start.blueprint, name)):
-            raise ValueError(f"init_from has {name}={theirs!r}, and this fit has {name}={ours!r}.")
-    ours, theirs = state.oracle.outputs, start.outputs
-    if (ours.n_classes, ours.is_regression) != (theirs.n_classes, theirs.is_regression):
-        raise ValueError(f"init_from explains {theirs.describe()}, not {ours.describe()}.")
-    state.blueprint = replace(
-        state.blueprint,
-        statistics=start.blueprint.statistics,
-        n_features=start.blueprint.n_features,
-    )
-    state.oracle.outputs = replace(ours, centers=theirs.centers, scales=theirs.scales)
 
 
 def _train(
@@ -228,32 +124,5 @@ def _train(
         trained = trained.take(torch.arange(len(cache)))
 
     rounds = ask_masks(recipe.queries, oracle, budget, schedule, cache, held_cache, query_limit)
-    train(
-        state.networks,
-        recipe,
-        cache,
-        schedule,
-        query_rounds=rounds,
-        validate=partial(_validate, method, recipe, oracle, held_cache, schedule.batch_size),
-        max_checks=JUDGED_CHECKS if budget.judged else _FREE_CHECKS,
-        default_steps=_HEAD_STEPS if state.blueprint.layout == "embeddings" else _SCRATCH_STEPS,
-    )
+    train_stages(method, state, cache, held_cache, schedule, rounds)
     return trained
-
-
-@torch.no_grad()
-def _validate(
-    method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, size: int
-) -> float:
-    if (loss := recipe.validation_loss) is not None:
-        with seeded(0):
-            batches = map(cache.batch, cache.plan_batches(size))
-            return sum(float(loss(batch)) * len(batch) for batch in batches) / len(cache)
-    scores = _judged_scores(method, oracle, cache, size)
-    trial = run_trial(oracle, cache.features, cache.reading.outputs, scores, method.report_k)
-    return -float(trial.merit().mean())
-
-
-def _judged_scores(method: Method, oracle: Oracle, cache: QueryCache, size: int) -> Tensor:
-    targets = partial(judged_targets, oracle.outputs)
-    return cache.collect(lambda batch: target_scores(method.score(batch), batch, targets), size)

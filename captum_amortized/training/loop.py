@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ def _lagging_rate(progress: float) -> float:
 
 
 def _trainable(networks: nn.ModuleDict, names: Iterable[str]) -> list[nn.Parameter]:
-    trained = nn.ModuleList(networks[name] for name in names)
+    trained = nn.ModuleList(map(networks.get_submodule, names))
     return [p for p in trained.parameters() if p.requires_grad]
 
 
@@ -49,11 +49,12 @@ class _Updater:
     """One phase with its optimiser."""
 
     def __init__(self, phase: Phase, networks: nn.ModuleDict, peak_rate: float) -> None:
-        if unknown := set(phase.trains) - set(networks):
+        if unknown := set(phase.trains) - set(dict(networks.named_modules())):
             raise ValueError(
                 f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
             )
         self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
+        self._learning = {name.partition(".")[0] for name in phase.trains}
         names = {
             _rate: [name for name in phase.trains if name not in phase.lagging],
             _lagging_rate: phase.lagging,
@@ -76,7 +77,7 @@ class _Updater:
                 (batch.progress - start) / (stop - start)
             )
         for name, network in self._networks.items():
-            if network.training != (name in self._phase.trains):
+            if network.training != (name in self._learning):
                 network.train(not network.training)
         self._phase.loss(batch).backward(inputs=self._parameters)
         nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
@@ -90,7 +91,7 @@ def train(
     cache: QueryCache,
     schedule: Schedule,
     *,
-    query_rounds: list[Callable[[], None]],
+    query_rounds: Sequence[Callable[[], None]],
     validate: Callable[[], float],
     max_checks: int,
     default_steps: int,

@@ -14,7 +14,8 @@ class Phase:
 
     Attributes:
         loss: From a batch to the scalar to minimise.
-        trains: The names of the networks that it updates. The others are left as they are.
+        trains: The names of the networks that it updates, or of their parts, as in
+            ``"critic.head"``. The others are left as they are.
         span: The part of training in which it runs, as shares of the whole.
         lagging: Those of its networks whose rate stays low for the first half of the span. A
             selector that outruns its approximator teaches it a code.
@@ -72,6 +73,10 @@ class Recipe:
             default the model is asked how good the explainer's top features are.
         learning_rate: The peak rate of AdamW, unless the user gives another.
         lessons: What fills ``batch.lessons`` and ``batch.lesson_classes``.
+        predict: The method's own ``(B, C)`` logits, if it predicts. The report then says how often
+            they agree with the model.
+        then: Called once the best weights are in place, for a further stage of training on the
+            same examples. That stage asks the model nothing, and so needs a ``validation_loss``.
     """
 
     phases: Sequence[Phase]
@@ -79,3 +84,5 @@ class Recipe:
     validation_loss: Callable[[Batch], Tensor] | None = None
     learning_rate: float = 2e-3
     lessons: Lessons | None = None
+    predict: Callable[[Batch], Tensor] | None = None
+    then: Callable[[], "Recipe"] | None = None

@@ -1,0 +1,111 @@
+"""SEAT beside vanilla attention and adversarial training, under noise and word substitution."""
+
+import argparse
+import warnings
+from functools import cache, partial
+from typing import Any
+
+import torch
+from sklearn.metrics import f1_score
+from transformers import AutoModel, AutoTokenizer
+
+from benchmarks import data
+from benchmarks.measuring import record
+from captum_amortized import SEAT, FaithfulnessWarning, VanillaAttention
+from captum_amortized.diagnostics import stability
+
+BERT = "google/bert_uncased_L-2_H-128_A-2"
+SETTINGS = {
+    "sst2": "sst2",
+    "emotion": "tweeteval_emotion",
+    "hate": "tweeteval_hate",
+    "rotten_tomatoes": "rotten_tomatoes",
+    "sst2_bert": "sst2",
+}
+COMPARATORS = ["Word-AT", "Word-iAT", "Attention-RP", "Attention-AT", "Attention-iAT"]
+ABLATIONS = {
+    "SEAT, the paper's": {"consistency": 0, "attention_only": True},
+    "SEAT, no consistency": {"consistency": 0},
+    "SEAT, no stability": {"stability": 0},
+    "SEAT, no overlap": {"overlap": 0},
+}
+ROWS = ["Vanilla", *COMPARATORS, "SEAT", *ABLATIONS]
+#: Where the ablations, and a second seed, are measured.
+ABLATED = "sst2"
+
+
+@cache
+def _encoder(setting: str) -> dict[str, Any]:
+    if not setting.endswith("bert"):
+        return {"vectors": data.glove()}
+    encoder, tokenizer = AutoModel.from_pretrained(BERT), AutoTokenizer.from_pretrained(BERT)
+    return {"backbone": encoder, "tokenizer": tokenizer, "finetune": True}
+
+
+def _fit(explainer: Any, setting: str, seed: int) -> Any:
+    training, held = (data.table(SETTINGS[setting], x) for x in ("train", "validation"))
+    return explainer.fit(
+        training["text"],
+        labels=training["label"],
+        validation=held["text"][:50],  # The report is not what is published.
+        validation_labels=held["label"][:50],
+        epochs=3 if setting.endswith("bert") else 56_000 // len(training),
+        seed=seed,
+        show_progress=False,
+    )
+
+
+@cache
+def vanilla(setting: str, seed: int) -> Any:
+    """The classifier that SEAT starts from, and that every row is compared with."""
+    return _fit(VanillaAttention(None, **_encoder(setting)), setting, seed)
+
+
+def fitted(name: str, setting: str, seed: int, **keywords: Any) -> Any:
+    """One row's classifier."""
+    if name == "Vanilla":
+        return vanilla(setting, seed)
+    if name in COMPARATORS:
+        explainer = VanillaAttention(None, adversarial=name.lower(), **_encoder(setting) | keywords)
+    else:
+        explainer = SEAT(vanilla(setting, seed), **ABLATIONS.get(name, {}) | keywords)
+    return _fit(explainer, setting, seed)
+
+
+def measure(name: str, setting: str, split: str, **keywords: Any) -> dict[str, float]:
+    """A row's mean figures over a whole split."""
+    table = data.table(SETTINGS[setting], split)
+    table = table[table["text"].str.strip() != ""]
+    texts, explainer = list(table["text"]), fitted(name, setting, 0, **keywords)
+    against = partial(stability, explainer, texts)
+    found = {kind: against(kind) for kind in ("substitution", "noise")}
+    if setting == ABLATED and name in ("Vanilla", "SEAT") and split == "test":
+        found["seed"] = against(fitted(name, setting, 1))
+    row = {f"{kind}_{x}": getattr(y, x).mean() for kind, y in found.items() for x in y._fields}
+    row |= {
+        "overlap": against(vanilla(setting, 0)).overlap.mean(),
+        "f1": f1_score(table["label"], explainer.predict(texts), average="macro"),
+        "comprehensiveness": explainer.evaluate(texts).comprehensiveness,
+        "seconds": explainer.report.seconds,
+    }
+    return {key: float(f"{value:.4g}") for key, value in row.items()}
+
+
+def main() -> None:
+    """Measure the rows asked for, and keep the others as they were."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=list(SETTINGS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FaithfulnessWarning)
+    for setting in options.settings:
+        for name in options.rows:
+            if name not in ABLATIONS or setting == ABLATED:
+                measured = measure(name, setting, options.split)
+                record(f"stability_{setting}_{options.split}", name, measured)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""Checks that need an explainer and a corpus."""
+
+from captum_amortized.diagnostics.stability import Stability, stability
+
+__all__ = ["Stability", "stability"]

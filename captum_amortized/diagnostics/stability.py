@@ -1,0 +1,147 @@
+"""Does an explanation survive a small change of the text, or of the fit?"""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.errors import check_choice, check_count, check_number
+from captum_amortized.features.core import Features
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.features.sources import chunks, read_texts
+from captum_amortized.features.text import batch_features
+from captum_amortized.methods.divergences import between
+from captum_amortized.metrics.stability import jensen_shannon, top_k_overlap, total_variation
+from captum_amortized.models.text import TokenizedModel
+from captum_amortized.networks.tokens import nearest_rows
+from captum_amortized.report.judging import judged_targets
+from captum_amortized.training.randomness import seeded
+
+_TEXTS_AT_ONCE = 128
+# What byte-level and SentencePiece tokenizers put at the start of a word.
+_WORD_MARKS = "\u0120\u2581"
+
+
+class Stability(NamedTuple):
+    """One value for each text.
+
+    Attributes:
+        jsd: Jensen-Shannon divergence between the scores' shares. Lower is better.
+        tvd: Total variation between the predictions. Lower is better.
+        overlap: The share of the top features that stay on top. Higher is better.
+    """
+
+    jsd: Tensor
+    tvd: Tensor
+    overlap: Tensor
+
+
+@torch.no_grad()
+def stability(
+    explainer: AmortizedAttribution,
+    texts: Any,
+    against: str | AmortizedAttribution = "substitution",
+    *,
+    noise: float = 0.1,
+    n_words: int = 1,
+    k: int | float = 0.2,
+    seed: int = 0,
+) -> Stability:
+    """How far scores and predictions move when texts are perturbed, or the explainer is another.
+
+    The prediction is the method's own if it makes one, and otherwise the model's. Scores are taken
+    for the class first predicted, and their magnitudes are scaled to a sum of one.
+
+    Args:
+        explainer: A fitted explainer of texts.
+        texts: Strings or pairs of strings.
+        against: ``"substitution"`` replaces random words by their nearest neighbours among the
+            token embeddings. ``"noise"`` adds Gaussian noise to those embeddings. An explainer,
+            such as one fitted with another seed, is compared on the same texts.
+        noise: Its standard deviation, as a share of the embedding table's.
+        n_words: How many words to replace. Only words of a single token are.
+        k: The count or share of features for the overlap.
+        seed: The same seed gives the same perturbations.
+    """
+    model = _model_of(explainer)
+    other = against if isinstance(against, AmortizedAttribution) else explainer
+    perturb = None
+    if not isinstance(against, AmortizedAttribution):
+        check_choice("against", against, ("substitution", "noise"))
+        perturb = (
+            _Noise(model, check_number("noise", noise, positive=True))
+            if against == "noise"
+            else _Substitution(model, check_count("n_words", n_words))
+        )
+    parts = []
+    with seeded(check_count("seed", seed, 0)):
+        for part in chunks(read_texts(texts), _TEXTS_AT_ONCE):
+            features = batch_features(model.encoder.encode(part))
+            changed = (
+                perturb(features)
+                if perturb
+                else batch_features(_model_of(other).encoder.encode(part))
+            )
+            if not torch.equal(features.valid, changed.valid):
+                raise ValueError("The two explainers divide these texts into different features.")
+            scores, logits = _answers(explainer, features, None)
+            moved, moved_logits = _answers(other, changed, logits)
+            if against == "noise" and features.valid.sum(dim=1).max() > 1 and scores.equal(moved):
+                raise ValueError("This explainer does not read the model's embeddings.")
+            shares = (F.normalize(x.abs(), p=1, dim=1) for x in (scores, moved))
+            tvd = between(total_variation, explainer.outputs, logits, moved_logits)
+            overlap = top_k_overlap(scores, moved, k=k, valid=features.valid)
+            parts.append((jensen_shannon(*shares), tvd, overlap))
+    return Stability(*map(torch.cat, zip(*parts, strict=True)))
+
+
+def _model_of(explainer: AmortizedAttribution) -> TokenizedModel:
+    if not isinstance(model := explainer._fitted().oracle.model, TokenizedModel):
+        raise TypeError("stability takes explainers of texts. For tensors, see sensitivity_max.")
+    return model
+
+
+def _answers(
+    explainer: AmortizedAttribution, features: Features, earlier: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    state, predict = explainer._fitted(), explainer.recipe().predict
+    logits = state.predict(predict, features) if predict else state.oracle.predict(features)
+    targets = judged_targets(explainer.outputs, logits if earlier is None else earlier)
+    return state.score(explainer.score, features, targets).scores, logits
+
+
+class _Noise:
+    def __init__(self, model: TokenizedModel, share: float) -> None:
+        self._table: Any = model.embedding
+        self._spread = share * float(self._table(_all_ids(self._table)).float().std())
+
+    def __call__(self, features: Features) -> Features:
+        vectors = self._table(features.inputs[0].to(self._table.weight.device)).cpu()
+        noisy = vectors + self._spread * torch.randn_like(vectors)
+        row_args = (*features.row_args[:2], True)
+        return replace(features, args=(*features.args[:2], noisy), row_args=row_args)
+
+
+class _Substitution:
+    def __init__(self, model: TokenizedModel, count: int) -> None:
+        table: Any = model.embedding
+        vocabulary = model.forward_func.tokenizer.get_vocab()  # type: ignore[attr-defined]
+        words = sorted(i for token, i in vocabulary.items() if token.lstrip(_WORD_MARKS).isalpha())
+        self._words, self._count = torch.tensor(words), count
+        self._vectors = table(self._words.to(table.weight.device)).cpu()
+
+    def __call__(self, features: Features) -> Features:
+        ids = features.inputs[0].clone()
+        sizes = features.pool((torch.ones(*ids.shape, 1),), mean=False)[..., 0]
+        whole = (features.spread(sizes)[0] == 1) & torch.isin(ids, self._words)
+        chosen = top_features(torch.rand(ids.shape), whole, count_for(self._count, whole))
+        vectors = self._vectors[torch.searchsorted(self._words, ids[chosen])]
+        ids[chosen] = self._words[nearest_rows(vectors, self._vectors, 1)[:, 0]]
+        return replace(features, inputs=(ids,))
+
+
+def _all_ids(table: Any) -> Tensor:
+    return torch.arange(len(table.weight), device=table.weight.device)

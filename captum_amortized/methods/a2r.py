@@ -1,0 +1,102 @@
+"""A2R: Yu et al., "Understanding Interlocking Dynamics of Cooperative Rationalization", 2021."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_count, check_number
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.methods.divergences import between
+from captum_amortized.metrics.stability import jensen_shannon
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import categorical_masks, log_shares
+from captum_amortized.self_explaining import SelfExplaining
+from captum_amortized.training import Batch, Phase, Recipe
+
+
+class A2R(SelfExplaining):
+    """A rationale that follows a soft attention, and so does not lock with its predictor.
+
+    A generator gives attention weights. One predictor reads the whole input under those weights,
+    and its gradient trains the generator. A second reads only the top ``k`` features, the
+    rationale, and makes the prediction. A Jensen-Shannon term keeps the two together.
+
+    Scores are the attention weights, or with ``span`` the mean weight of a feature's best span.
+    ``explanation.top(k)`` is the rationale. The defaults are the paper's objective.
+
+    Args:
+        forward_func: A model to mimic, or ``None``.
+        consistency: The paper's lambda: the weight of the Jensen-Shannon term.
+        span: The rationale is made of runs of this many features, but for its last.
+        exploration: The share of examples for which the rationale is random in training.
+        **keywords: Those of :class:`SelfExplaining`. ``k`` is the sparsity level.
+    """
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        consistency: float = 1.0,
+        span: int = 1,
+        exploration: float = 0.2,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(forward_func, **keywords)
+        self.consistency = check_number("consistency", consistency)
+        self.span = check_count("span", span)
+        self.exploration = check_number("exploration", exploration, maximum=1)
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        predictor = factory.rationale_predictor(self._options)
+        return {
+            "generator": factory.generator(1, self._options),
+            "predictor": predictor,
+            "soft_head": predictor.new_head(),
+        }
+
+    def recipe(self) -> Recipe:
+        return self._recipe([Phase(self._loss, ("generator", "predictor", "soft_head"))])
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        scores = span_scores(self._attention(batch), batch.valid, self.span)
+        return scores, self.networks["predictor"](batch, self._top(batch, scores))
+
+    def _attention(self, batch: Batch) -> Tensor:
+        return log_shares(self.networks["generator"](batch)[..., 0], batch.valid).exp()
+
+    def _top(self, batch: Batch, scores: Tensor) -> Tensor:
+        return top_features(scores, batch.valid, count_for(self.k, batch.valid))
+
+    def _draw(self, batch: Batch, attention: Tensor) -> Tensor:
+        """Section 4.1: a single feature is drawn from the attention, and several are its top."""
+        if self.k == 1 and isinstance(self.k, int):
+            return categorical_masks(attention, batch.valid, self.exploration)
+        exploring = torch.rand_like(attention[:, :1]) < self.exploration
+        weights = torch.where(exploring, torch.rand_like(attention) * batch.valid, attention)
+        return self._top(batch, span_scores(weights, batch.valid, self.span))
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """Equations 11 and 12 in one: no gradient passes through the hard rationale."""
+        predictor: Any = self.networks["predictor"]
+        attention = self._attention(batch)
+        hard = predictor(batch, self._draw(batch, attention.detach()))
+        summary = predictor.reader.attend(batch, attention)
+        soft = self.outputs.unstandardized(self.networks["soft_head"](summary))
+        errors = self.outputs.loss(hard, batch.outputs) + self.outputs.loss(soft, batch.outputs)
+        return (
+            errors + self.consistency * between(jensen_shannon, self.outputs, hard, soft)
+        ).mean()
+
+
+def span_scores(weights: Tensor, valid: Tensor, span: int) -> Tensor:
+    """For each feature, the highest mean weight of any ``span`` features in a row that hold it."""
+    if span == 1:
+        return weights
+    means = F.avg_pool1d(F.pad(weights * valid, (0, span - 1))[:, None], span, 1)
+    # A span that would run past the end is no span, unless the whole input is that short.
+    starts = torch.arange(valid.shape[1], device=valid.device)
+    last = (valid.cumsum(dim=1).argmax(dim=1, keepdim=True) + 1 - span).clamp(min=0)
+    means = means * (starts <= last)[:, None]
+    return F.max_pool1d(F.pad(means, (span - 1, 0)), span, 1)[:, 0] * valid

@@ -1,0 +1,95 @@
+"""HardKuma: Bastings, Aziz and Titov, on differentiable binary variables, ACL 2019."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_number
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import expected_shares, kumaraswamy_masks, kumaraswamy_nonzero
+from captum_amortized.self_explaining import SelfExplaining
+from captum_amortized.training import Batch, Phase, Recipe
+
+_FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
+_SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
+
+
+class Multipliers(nn.Module):
+    """Lagrange multipliers, each of which grows for as long as its constraint is broken."""
+
+    values: Tensor
+    average: Tensor
+
+    def __init__(self, count: int, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.register_buffer("values", torch.full((count,), _FIRST_MULTIPLIER))
+        self.register_buffer("average", torch.zeros(count))
+
+    def forward(self, excesses: Tensor) -> Tensor:
+        """The penalty, after one step of the multipliers on the excesses' moving average."""
+        self.average = (self.average + excesses.detach()) / 2
+        stepped = self.values * (self.rate * self.average).exp()
+        self.values = stepped.clamp(_SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER)
+        return (self.values * excesses).sum()
+
+
+class HardKuma(SelfExplaining):
+    """A rationale of gates that are often exactly 0 or 1, and yet pass gradients.
+
+    Each gate is a stretched and clipped Kumaraswamy variable. Lagrange multipliers hold the share
+    of open gates to ``k``, and that of spans' edges to ``transitions``.
+
+    Scores are the probabilities of being open, and ``explanation.top(k)`` is the rationale.
+
+    Args:
+        forward_func: A model to mimic, or ``None``.
+        transitions: The most edges of spans per feature. Lower it for whole phrases.
+        multiplier_rate: How fast the multipliers follow their constraints.
+        **keywords: Those of :class:`SelfExplaining`.
+    """
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        transitions: float = 1.0,
+        multiplier_rate: float = 0.2,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(forward_func, **keywords)
+        self.transitions = check_number("transitions", transitions, maximum=1)
+        self.multiplier_rate = check_number("multiplier_rate", multiplier_rate)
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        return {
+            "generator": factory.generator(2, self._options),
+            "predictor": factory.rationale_predictor(self._options),
+            "multipliers": Multipliers(2, self.multiplier_rate),
+        }
+
+    def recipe(self) -> Recipe:
+        return self._recipe([Phase(self._loss, ("generator", "predictor"))])
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        scores = kumaraswamy_nonzero(*self._shapes(batch)) * batch.valid
+        rationale = top_features(scores, batch.valid, count_for(self.k, batch.valid))
+        return scores, self.networks["predictor"](batch, rationale)
+
+    def _shapes(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        shapes = F.softplus(self.networks["generator"](batch)) + _SMALLEST_SHAPE
+        a, b = shapes.clamp(max=_LARGEST_SHAPE).unbind(dim=2)
+        return a, b
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""
+        a, b = self._shapes(batch)
+        guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
+        opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
+        wanted = count_for(self.k, batch.valid) / batch.valid.sum(dim=1)
+        excesses = torch.stack([(opened - wanted).mean(), edges.mean() - self.transitions])
+        penalty: Tensor = self.networks["multipliers"](excesses)
+        return self.outputs.loss(guess, batch.outputs).mean() + penalty

@@ -1,0 +1,122 @@
+"""RNP: Lei, Barzilay and Jaakkola, "Rationalizing Neural Predictions", EMNLP 2016."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_count, check_number
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.sampling import (
+    bernoulli_masks,
+    bounded,
+    categorical_masks,
+    expected_shares,
+    explored,
+    log_probability,
+    log_shares,
+)
+from captum_amortized.self_explaining import SelfExplaining
+from captum_amortized.training import Batch, Phase, Recipe
+
+
+class RNP(SelfExplaining):
+    """A generator that draws a rationale, rewarded by a predictor that reads nothing else.
+
+    The generator learns by policy gradients, and can lock with the predictor on a poor rationale;
+    :class:`A2R` is the remedy. With ``k=1`` it draws exactly one feature, and otherwise each on
+    its own. With a Hugging Face backbone and ``finetune=True`` this is BERT-RNP.
+
+    Scores are the probabilities of being drawn, and ``explanation.top(k)`` is the rationale.
+
+    Args:
+        forward_func: A model to mimic, or ``None``.
+        sparsity: The cost of the distance between the share of features drawn and ``k``.
+        continuity: The cost of each edge of a span, per feature. Raise it for whole phrases.
+        exploration: How far the generator's draws are mixed with random ones.
+        n_draws: Rationales for each example and update. With several, each is judged against the
+            others, which leaves the gradient's mean as it is. The paper has one.
+        **keywords: Those of :class:`SelfExplaining`.
+    """
+
+    _players: tuple[str, ...] = ("predictor",)
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        sparsity: float = 1.0,
+        continuity: float = 0.0,
+        exploration: float = 0.2,
+        n_draws: int = 2,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(forward_func, **keywords)
+        self.sparsity = check_number("sparsity", sparsity)
+        self.continuity = check_number("continuity", continuity)
+        self.exploration = check_number("exploration", exploration, maximum=1)
+        self.n_draws = check_count("n_draws", n_draws)
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        players = {name: factory.rationale_predictor(self._options) for name in self._players}
+        return {"generator": factory.generator(1, self._options)} | players
+
+    def recipe(self) -> Recipe:
+        return self._recipe(
+            [Phase(self._loss, ("generator", *self._players), lagging=("generator",))]
+        )
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        scores = self._probabilities(batch)
+        rationale = top_features(scores, batch.valid, count_for(self.k, batch.valid))
+        return scores, self.networks["predictor"](batch, rationale)
+
+    @property
+    def _draws_one(self) -> bool:
+        return isinstance(self.k, int) and self.k == 1
+
+    def _share(self, batch: Batch) -> Tensor:
+        """``(B, 1)``: the share of features that ``k`` means, short of all and none."""
+        available = batch.valid.sum(dim=1).clamp(min=1)
+        return (count_for(self.k, batch.valid) / available).clamp(1e-3, 0.99)[:, None]
+
+    def _probabilities(self, batch: Batch) -> Tensor:
+        logits = bounded(self.networks["generator"](batch)[..., 0])
+        if self._draws_one:
+            return log_shares(logits, batch.valid).exp()
+        return (logits + self._share(batch).logit()).sigmoid() * batch.valid
+
+    def _draw(self, batch: Batch, probabilities: Tensor) -> tuple[Tensor, Tensor]:
+        """A rationale, and the log-probability of drawing it."""
+        if self._draws_one:
+            keep = categorical_masks(probabilities, batch.valid, self.exploration)
+            return keep, (explored(probabilities, batch.valid, self.exploration) * keep).sum(
+                1
+            ).log()
+        logits = probabilities.lerp(self._share(batch), self.exploration).logit(1e-6)
+        keep = bernoulli_masks(logits, batch.valid)
+        return keep, log_probability(keep, logits, batch.valid)
+
+    def _error(self, player: str, batch: Batch, keep: Tensor) -> Tensor:
+        return self.outputs.loss(self.networks[player](batch, keep), batch.outputs)
+
+    def _play(self, batch: Batch, keep: Tensor) -> tuple[Tensor, Tensor]:
+        """For each example, the predictors' loss and the generator's cost."""
+        error = self._error("predictor", batch, keep)
+        return error, error
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """The predictors' loss, the policy gradient of the cost, and the expected penalties."""
+        probabilities, n = self._probabilities(batch), self.n_draws
+        draws = [self._draw(batch, probabilities) for _ in range(n)]
+        played = [self._play(batch, keep) for keep, _ in draws]
+        errors, costs = (torch.stack(part) for part in zip(*played, strict=True))
+        advantages = costs if n == 1 else costs - (costs.sum(dim=0) - costs) / (n - 1)
+        policy = advantages.detach() * torch.stack([log_p for _, log_p in draws])
+        loss = (errors + policy).mean()
+        if self._draws_one:
+            return loss
+        drawn, edges = expected_shares(probabilities, batch.valid)
+        distance = (drawn - self._share(batch)[:, 0]).abs()
+        return loss + (self.sparsity * distance + self.continuity * edges).mean()

@@ -1,0 +1,177 @@
+"""SEAT: Hu et al., "SEAT: Stable and Explainable Attention", AAAI 2023."""
+
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_choice, check_count, check_number
+from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.methods.adversarial import spread, worst_within
+from captum_amortized.methods.divergences import between
+from captum_amortized.methods.vanilla_attention import VanillaAttention
+from captum_amortized.metrics.stability import jensen_shannon, total_variation
+from captum_amortized.models.modules import evaluating
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.networks.attention import AttentionClassifier
+from captum_amortized.networks.encoders import TokenEncoder
+from captum_amortized.persistence.saved import keywords_of
+from captum_amortized.training import Batch, Phase, Recipe
+from captum_amortized.training.material import Start
+
+
+class SEAT(VanillaAttention):
+    """An attention that predicts and ranks as a vanilla one does, and resists perturbation.
+
+    It first trains a :class:`VanillaAttention`, unless it is given a fitted one. A copy then learns
+    to stay close to that one's predictions and top ``k`` weights, and to keep its own under the
+    worst perturbations that projected gradient ascent finds.
+
+    Scores are the attention weights, which sum to one. The paper's original is
+    ``consistency=0, attention_only=True``.
+
+    Args:
+        forward_func: A model to mimic, ``None``, or a fitted :class:`VanillaAttention`, whose
+            model and keywords it then takes over.
+        stability: The paper's lambda 1: the cost of a prediction that changes with the attention.
+        overlap: Its lambda 2: the weight of the top-``k`` surrogate.
+        radius: The most by which each attention weight is perturbed.
+        steps: Of the search for that perturbation.
+        consistency: The cost of an attention and a prediction that change with the embeddings.
+        embedding_radius: The most by which each of their elements is perturbed, in standard
+            deviations. With ``backbone="hidden"`` the hidden states are perturbed instead.
+        embedding_steps: Of the search for that perturbation.
+        attention_only: Whether encoder and decoder stay the vanilla ones.
+        **keywords: Those of :class:`VanillaAttention`.
+    """
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        stability: float = 1.0,
+        overlap: float = 10.0,
+        radius: float = 0.005,
+        steps: int = 10,
+        consistency: float = 1.0,
+        embedding_radius: float = 0.1,
+        embedding_steps: int = 1,
+        attention_only: bool = False,
+        **keywords: Any,
+    ) -> None:
+        self._given: Start | None = None
+        if isinstance(forward_func, VanillaAttention):
+            self._given = _doubled(Start.of(forward_func._fitted()))
+            forward_func, keywords = _taken_over(forward_func, keywords)
+        super().__init__(forward_func, **keywords)
+        check_choice("attention_only", attention_only, (True, False))
+        self.stability = check_number("stability", stability)
+        self.overlap = check_number("overlap", overlap)
+        self.radius = check_number("radius", radius, positive=True)
+        self.steps = check_count("steps", steps)
+        self.consistency = check_number("consistency", consistency)
+        self.embedding_radius = check_number("embedding_radius", embedding_radius, positive=True)
+        self.embedding_steps = check_count("embedding_steps", embedding_steps)
+        self.attention_only = attention_only
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        networks = super().build_networks(factory)
+        return networks | {"stable": factory.attention_classifier(self.attention, self._options)}
+
+    def recipe(self) -> Recipe:
+        if self._given is not None:
+            return self._stable_recipe()
+        # The first stage is judged by the vanilla classifier's own loss: this one's is untrained.
+        first = super().recipe()
+        return replace(first, validation_loss=self._vanilla_error, then=self._stabilize)
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._stable.forward(batch)
+
+    @property
+    def _stable(self) -> AttentionClassifier:
+        return cast(AttentionClassifier, self.networks["stable"])
+
+    def _start_from(self, source: object) -> Start | None:
+        return self._given if source is None else super()._start_from(source)
+
+    def _vanilla_error(self, batch: Batch) -> Tensor:
+        return self.outputs.loss(self._vanilla(batch)[1], batch.outputs).mean()
+
+    def _stabilize(self) -> Recipe:
+        self._stable.load_state_dict(self._vanilla.state_dict())
+        return self._stable_recipe()
+
+    def _stable_recipe(self) -> Recipe:
+        trained = "stable.choosing" if self.attention_only else "stable"
+        recipe = self._recipe([Phase(self._stable_loss, (trained,))])
+        return replace(recipe, validation_loss=self._stable_loss)
+
+    def _stable_loss(self, batch: Batch) -> Tensor:
+        """Equation 6, with total variation for both divergences, and the consistency term."""
+        stable = self._stable
+        with torch.no_grad():
+            vanilla_weights, vanilla_logits = self._vanilla(batch)
+        # Dropout would be one more perturbation, which the vanilla answers have not had.
+        with evaluating([stable]):
+            vectors = stable.encoder.embed(batch)
+            if isinstance(stable.encoder, TokenEncoder):
+                vectors = vectors.detach()  # The embeddings are the vanilla classifier's too.
+            states = stable.encoder.encode(batch, vectors)
+            weights = stable.weigh(batch, stable.score(states))
+            logits = stable.decode(batch, states, weights)
+            loss = self._distance(logits, vanilla_logits)
+            loss = loss + self.overlap * top_k_loss(weights, vanilla_weights, batch.valid, self.k)
+            if self.stability:
+                loss = loss + self.stability * self._instability(batch, states, weights, logits)
+            if self.consistency:
+                loss = loss + self.consistency * self._inconsistency(
+                    batch, vectors, weights, logits
+                )
+        return loss.mean()
+
+    def _distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return between(total_variation, self.outputs, first, second)
+
+    def _instability(self, batch: Batch, states: Tensor, weights: Tensor, logits: Tensor) -> Tensor:
+        def harm(delta: Tensor) -> Tensor:
+            return self._distance(logits, self._stable.decode(batch, states, weights + delta))
+
+        return harm(worst_within(self.radius * batch.valid, self.steps, harm))
+
+    def _inconsistency(
+        self, batch: Batch, vectors: Tensor, weights: Tensor, logits: Tensor
+    ) -> Tensor:
+        def harm(delta: Tensor) -> Tensor:
+            moved_weights, moved_logits = self._stable(batch, vectors + delta)
+            return jensen_shannon(weights, moved_weights) + self._distance(logits, moved_logits)
+
+        present = self._stable.encoder.present(batch)
+        radius = self.embedding_radius * spread(vectors, present) * present[..., None]
+        return harm(worst_within(radius.expand_as(vectors), self.embedding_steps, harm))
+
+
+def top_k_loss(first: Tensor, second: Tensor, valid: Tensor, k: int | float) -> Tensor:
+    """Equation 5: the mean absolute gap between two attentions, over the top ``k`` of each."""
+    counts = count_for(k, valid)
+    tops = sum(top_features(x, valid, counts).float() for x in (first, second))
+    return ((first - second).abs() * tops).sum(dim=1) / (2 * counts)
+
+
+def _doubled(start: Start) -> Start:
+    """The vanilla classifier's weights, as they are now, for both it and its stable copy."""
+    weights = {name: x.clone() for name, x in start.weights.items()}
+    vanilla = (name for name in start.weights if name.startswith("vanilla."))
+    copies = {name.replace("vanilla", "stable", 1): weights[name] for name in vanilla}
+    return replace(start, weights=weights | copies)
+
+
+def _taken_over(vanilla: VanillaAttention, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    if isinstance(vanilla, SEAT):
+        raise TypeError("To train a SEAT further, pass it to fit as init_from.")
+    if clashing := sorted(set(given) - {"k"}):
+        raise ValueError(f"SEAT takes {clashing[0]} from the VanillaAttention that it is given.")
+    sources = {"backbone": vanilla.backbone, "tokenizer": vanilla._tokenizer}
+    model = None if vanilla._is_own else vanilla.forward_func
+    return model, keywords_of(vanilla) | sources | given

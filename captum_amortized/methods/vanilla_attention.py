@@ -1,0 +1,107 @@
+"""The attention classifier of Jain and Wallace (2019), with the ways to train it more robustly."""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.errors import check_choice, check_number
+from captum_amortized.methods import shortcuts
+from captum_amortized.methods.adversarial import EPSILONS, adversarial_loss
+from captum_amortized.networks import NetworkFactory
+from captum_amortized.networks.attention import SIMILARITIES, AttentionClassifier
+from captum_amortized.networks.encoders import TokenEncoder
+from captum_amortized.sampling import relaxed_k_hot
+from captum_amortized.self_explaining import SelfExplaining
+from captum_amortized.training import Batch, Phase, Recipe
+
+_RANDOM_TEMPERATURE = 0.5
+
+
+class VanillaAttention(SelfExplaining):
+    """A classifier that predicts from an attention-weighted sum. :class:`SEAT` starts from it.
+
+    Scores are the attention weights, which sum to one.
+
+    Args:
+        forward_func: A model to mimic, or ``None``.
+        attention: ``"additive"``, or ``"dot"`` for the scaled dot product.
+        adversarial: Adds the loss under a perturbation. ``"word-at"`` moves the embeddings along
+            the loss's gradient, and ``"word-iat"`` only towards neighbouring words.
+            ``"attention-at"`` and ``"attention-iat"`` do likewise to the scores before the softmax,
+            and ``"attention-rp"`` moves those at random.
+        epsilon: The L2 norm of an example's perturbation; for embeddings, in their standard
+            deviations. The default depends on its kind.
+        debias: A remedy for shortcuts, as for :class:`L2X`.
+        cell: As for :class:`SelfExplaining`, but an LSTM by default.
+        **keywords: Those of :class:`SelfExplaining`.
+    """
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        attention: str = "additive",
+        adversarial: str | None = None,
+        epsilon: float | None = None,
+        debias: str | None = None,
+        cell: str = "lstm",
+        **keywords: Any,
+    ) -> None:
+        super().__init__(forward_func, cell=cell, **keywords)
+        check_choice("attention", attention, SIMILARITIES)
+        check_choice("adversarial", adversarial, (None, *EPSILONS))
+        check_choice("debias", debias, shortcuts.REMEDIES)
+        self.attention, self.adversarial, self.debias = attention, adversarial, debias
+        self.epsilon = None if epsilon is None else check_number("epsilon", epsilon, positive=True)
+
+    def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
+        vanilla = factory.attention_classifier(self.attention, self._options)
+        if self.adversarial == "word-iat" and not isinstance(vanilla.encoder, TokenEncoder):
+            raise ValueError(
+                "adversarial='word-iat' moves tokens towards other tokens, so it needs texts and "
+                "a backbone that reads their embeddings, such as 'embeddings'."
+            )
+        if self.debias != "weighting":
+            return {"vanilla": vanilla}
+        shortcuts.check_weighting(self.outputs)
+        return {"vanilla": vanilla, "probe": factory.mask_probe()}
+
+    def recipe(self) -> Recipe:
+        if self.debias == "pretraining":
+            parts = ("vanilla.predicting", "vanilla.choosing")
+            return self._recipe(shortcuts.pretraining_phases(self._random_loss, self._loss, *parts))
+        probe = ("probe",) if self.debias == "weighting" else ()
+        return self._recipe([Phase(self._loss, ("vanilla", *probe))])
+
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return self._vanilla.forward(batch)
+
+    @property
+    def _vanilla(self) -> AttentionClassifier:
+        return cast(AttentionClassifier, self.networks["vanilla"])
+
+    def _loss(self, batch: Batch) -> Tensor:
+        def error(logits: Tensor) -> Tensor:
+            return self.outputs.loss(logits, batch.outputs)
+
+        if self.adversarial is None:
+            (weights, logits), perturbed = self._vanilla(batch), torch.zeros(())
+        else:
+            epsilon = self.epsilon or EPSILONS[self.adversarial]
+            weights, logits, perturbed = adversarial_loss(
+                self.adversarial, epsilon, self._vanilla, batch, error
+            )
+        if self.debias != "weighting":
+            return error(logits).mean() + perturbed.mean()
+        wanted = batch.outputs.softmax(dim=1)
+        from_mask, shares = self.networks["probe"](weights.detach(), wanted)
+        return shortcuts.mask_neutral_loss(logits, wanted, from_mask, shares) + perturbed.mean()
+
+    def _random_loss(self, batch: Batch) -> Tensor:
+        """The loss under an attention that falls on about ``k`` features at random."""
+        even = torch.zeros_like(batch.valid, dtype=torch.float)
+        chosen = relaxed_k_hot(even, batch.valid, self.k, _RANDOM_TEMPERATURE)
+        weights = chosen / chosen.sum(dim=1, keepdim=True)
+        logits = self._vanilla.decode(batch, self._vanilla.encoder(batch), weights)
+        return self.outputs.loss(logits, batch.outputs).mean()

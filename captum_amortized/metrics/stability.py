@@ -1,0 +1,50 @@
+"""How far apart two explanations, or two predictions, are."""
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.ranking import check_k, count_for, top_features
+
+_TINY = 1e-10
+
+
+def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
+    """The Jensen-Shannon divergence in nats, from 0 to ln 2. Lower is more alike.
+
+    Args:
+        first: Distributions along the last dimension, such as attention weights.
+        second: Others of the same shape.
+    """
+    _check_shapes(first, second)
+    log_mean = ((first + second) / 2 + _TINY).log()
+    halves = (p * ((p + _TINY).log() - log_mean) for p in (first, second))
+    return (next(halves) + next(halves)).sum(dim=-1).clamp(min=0) / 2
+
+
+def total_variation(first: Tensor, second: Tensor) -> Tensor:
+    """Half the sum of absolute differences between distributions, from 0 to 1. Lower is closer."""
+    _check_shapes(first, second)
+    return (first - second).abs().sum(dim=-1) / 2
+
+
+def top_k_overlap(
+    first: Tensor, second: Tensor, *, k: int | float = 0.2, valid: Tensor | None = None
+) -> Tensor:
+    """The share of the top ``k`` features that two rankings have in common. Higher is more alike.
+
+    Args:
+        first: ``(B, d)`` scores, one for each feature. Ties go to the earlier feature.
+        second: Others of the same shape.
+        k: A count, or a share of each example's features.
+        valid: ``(B, d)``, false for padding. An example without features gets 1.
+    """
+    valid = torch.ones_like(first, dtype=torch.bool) if valid is None else valid.bool()
+    _check_shapes(first, second, valid)
+    counts = count_for(check_k(k), valid)
+    shared = top_features(first, valid, counts) & top_features(second, valid, counts)
+    return torch.where(counts > 0, shared.sum(dim=-1) / counts, 1.0)
+
+
+def _check_shapes(*tensors: Tensor) -> None:
+    if len(shapes := {tuple(x.shape) for x in tensors}) > 1:
+        raise ValueError(f"The tensors must have one shape; got {sorted(shapes)}.")

@@ -1,0 +1,95 @@
+"""A Hugging Face encoder as a backbone, frozen or fine-tuned."""
+
+import copy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.features.core import Features
+from captum_amortized.features.text import TextFeatures
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.huggingface import position_limit
+from captum_amortized.models.modules import evaluating
+from captum_amortized.networks.encoders import EncoderOptions, TokenEncoder
+from captum_amortized.networks.tokens import TokenVectors
+from captum_amortized.networks.windows import Windows
+
+_LONGEST_WINDOW = 2048
+_DROPOUT = 0.2
+
+
+def encoder_of(module: Any) -> Any:
+    """The part of a Hugging Face model that turns embeddings into hidden states."""
+    return module.get_encoder() if module.config.is_encoder_decoder else module.base_model
+
+
+def read_in_windows(
+    encoder: Any, features: Features, vectors: Tensor, keep: Tensor | None, window: int | None
+) -> Tensor:
+    """``(B, d, H)`` last hidden states. Every window has the text's outer special tokens."""
+    if not isinstance(features, TextFeatures):
+        raise ValueError("A Hugging Face backbone reads texts, and needs its tokenizer=.")
+    present = features.args[0].bool()
+    special, counted = present & (features.groups[0] < 0), present.cumsum(dim=1)
+    opening = special & (counted == 1)
+    closing = special & (counted == counted[:, -1:]) & ~opening
+    if keep is not None:
+        weights = features.spread(keep, fill=1)[0]
+        vectors, present = vectors * weights[..., None], present & (weights > 0)
+    size = min(window or _LONGEST_WINDOW, position_limit(encoder) or _LONGEST_WINDOW)
+    windows = Windows.cut(present & ~opening & ~closing, size - 2).framed(opening, closing)
+    inputs = {
+        "inputs_embeds": windows.gather(vectors).to(encoder.dtype),
+        "attention_mask": windows.filled.long(),
+    }
+    if features.args[1] is not None and getattr(encoder.config, "type_vocab_size", 0) > 1:
+        inputs["token_type_ids"] = windows.gather(features.args[1])
+    states = windows.scatter(encoder(**inputs, return_dict=True).last_hidden_state.float())
+    return F.layer_norm(features.pool((states,)), states.shape[2:])
+
+
+class FineTunedEncoder(TokenEncoder):
+    """A copy of the user's encoder, trained in all but its token embeddings."""
+
+    def __init__(self, module: Any, tokens: TokenVectors, width: int, window: int | None) -> None:
+        super().__init__(tokens)
+        encoder = encoder_of(module)
+        # The copy is fed embeddings, so it need not hold, or save, the largest of the weights.
+        without_table = {id(encoder.get_input_embeddings()): nn.Identity()}
+        self.module = copy.deepcopy(encoder, without_table).float().requires_grad_()
+        self.width, self.window = width, window
+
+    def encode(self, batch: Batch, vectors: Tensor, keep: Tensor | None = None) -> Tensor:
+        return read_in_windows(self.module, batch.features, vectors, keep, self.window)
+
+
+class FrozenEncoder(TokenEncoder):
+    """A layer on top of the user's encoder, which a fit runs once for each example."""
+
+    def __init__(
+        self, module: Any, tokens: TokenVectors, in_width: int, options: EncoderOptions
+    ) -> None:
+        super().__init__(tokens)
+        self._borrowed = (encoder_of(module),)  # In a tuple, it is neither trained nor saved.
+        self.width, self.window = options.width, options.window
+        self.project = nn.Linear(in_width, self.width)
+
+    def encode(self, batch: Batch, vectors: Tensor, keep: Tensor | None = None) -> Tensor:
+        return self._project(self._read(batch.features, vectors, keep))
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._project(batch.once(self._borrowed, self._read_whole))
+
+    @torch.no_grad()
+    def _read_whole(self, features: Features) -> Tensor:
+        return self._read(features, self.tokens(features), None)
+
+    def _read(self, features: Features, vectors: Tensor, keep: Tensor | None) -> Tensor:
+        with evaluating(self._borrowed):
+            return read_in_windows(self._borrowed[0], features, vectors, keep, self.window)
+
+    def _project(self, states: Tensor) -> Tensor:
+        dropped = F.dropout(torch.ones_like(states[:, :1]), _DROPOUT, self.training)
+        return F.gelu(self.project(states * dropped))

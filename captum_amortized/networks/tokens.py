@@ -1,0 +1,54 @@
+"""The token embeddings that an explainer's encoders share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from captum_amortized.features.core import Features
+from captum_amortized.features.text import TextFeatures
+
+_SIMILARITIES_AT_ONCE = 2**24
+
+
+def nearest_rows(vectors: Tensor, table: Tensor, count: int) -> Tensor:
+    """For ``(n, E)`` rows of ``table``, the ``count`` other rows that are nearest by cosine."""
+    units, count = F.normalize(table.float(), dim=1), min(count, len(table) - 1)
+    parts = vectors.float().split(max(_SIMILARITIES_AT_ONCE // len(table), 1))
+    return torch.cat([(part @ units.T).topk(count + 1).indices[:, 1:] for part in parts])
+
+
+class TokenVectors(nn.Module):
+    """From features to a ``(B, L, width)`` vector for each token.
+
+    Args:
+        table: The module that embeds ids.
+        learned: Whether it is trained and saved with the explainer. Otherwise it is only read.
+        is_the_models: Whether it is the explained model's, so that embeddings which a caller
+            passes in place of ids stand for its output.
+    """
+
+    def __init__(self, table: nn.Module, *, learned: bool, is_the_models: bool) -> None:
+        super().__init__()
+        self.table = table if learned else None
+        self._embed, self._is_the_models = table.__call__, is_the_models
+        self._weight = next(m for m in table.modules() if isinstance(m, nn.Embedding)).parameters
+        self.width: int = next(self._weight()).shape[1]
+        self._neighbours: dict[int, Tensor] = {}
+
+    def forward(self, features: Features) -> Tensor:
+        given = features.embeddings if isinstance(features, TextFeatures) else None
+        if given is not None and self._is_the_models:
+            return given.float()
+        vectors: Tensor = self._embed(features.inputs[0]).float()
+        return vectors.detach() if self.table is None else vectors
+
+    @torch.no_grad()
+    def neighbours(self, features: Features, count: int) -> Tensor:
+        """``(B, L, count, width)``: the vectors of each token's nearest others."""
+        ids, places = features.inputs[0].unique(return_inverse=True)
+        table = next(self._weight())
+        known = self._neighbours if self.table is None else {}
+        if new := [i for i in ids.tolist() if i not in known]:
+            found = nearest_rows(self._embed(ids.new_tensor(new)), table, count)
+            known.update(zip(new, found, strict=True))
+        return table[torch.stack([known[i] for i in ids.tolist()])[places]].float()

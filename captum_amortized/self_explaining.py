@@ -1,0 +1,227 @@
+"""The base of methods that predict through their own explanation."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from captum_amortized.base import AmortizedAttribution
+from captum_amortized.errors import NotFittedError, check_choice, check_count
+from captum_amortized.features.arguments import Baselines, TensorOrTuple
+from captum_amortized.features.core import Features
+from captum_amortized.features.encoding import GRANULARITIES
+from captum_amortized.features.ranking import check_k
+from captum_amortized.features.sources import read_texts
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.lexicon import Lexicon
+from captum_amortized.models.modules import is_hugging_face
+from captum_amortized.models.own import OwnClassifier, OwnModel
+from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.networks.encoders import CELLS, EncoderOptions
+from captum_amortized.networks.pretrained import encoder_of
+from captum_amortized.schemas.interface import Context
+from captum_amortized.state import FittedState
+from captum_amortized.training import Phase, Recipe, supervised
+from captum_amortized.training.loop import Schedule
+from captum_amortized.training.material import Material, Start
+
+_PREDICT_CHUNK = 2048
+# Over the encoder's width: 5e-5 for BERT-base, and 3e-4 for the smallest BERT.
+_FINE_TUNING_RATE = 0.04
+
+
+def _untrained(*_: object) -> NoReturn:
+    raise NotFittedError("This classifier is not trained yet. Call fit(texts, labels=...) first.")
+
+
+class SelfExplaining(AmortizedAttribution):
+    """A classifier whose explanation is a step of its prediction.
+
+    Given a model, it learns to mimic that, and explains it. Given ``None``, it learns from
+    ``fit(texts, labels=...)`` and explains itself; ``forward_func`` is then the trained classifier,
+    as a :class:`TextClassifier`. Labels are class indices, rows of 0 and 1, or numbers.
+
+    Scores are non-negative, and ``target`` cannot change them.
+
+    Args:
+        forward_func: A model, as for :class:`AmortizedAttribution`, or ``None``.
+        tokenizer: The model's or the backbone's. Without either, texts are split into words.
+        backbone: As for :class:`AmortizedAttribution`. ``"embeddings"`` and ``"scratch"`` read
+            tokens with a bidirectional recurrent layer. A Hugging Face encoder takes its place.
+        output: As for :class:`AmortizedAttribution`. Without a model it follows from the labels.
+        k: How many features make the explanation: a count, or a share of each example's.
+        granularity: ``"word"``, ``"token"`` or ``"sentence"``. The default is words, or the rule
+            of a :class:`TextClassifier`.
+        vectors: Without a model, a mapping from words to vectors, which stay fixed. By default
+            vectors are learned.
+        finetune: Whether to train copies of a Hugging Face ``backbone``, all but its embeddings.
+        cell: The recurrent layer: ``"gru"``, ``"lstm"`` or ``"rnn"``.
+        width: The length of its states, or of the layer on a frozen encoder.
+        window: The most tokens to encode at once; longer texts are read in windows. The default
+            is a Hugging Face encoder's limit, or 128 for a recurrent layer.
+        label_names: Without a model, the classes' names.
+    """
+
+    score_kind = "selection"
+    is_class_specific = False
+    unsaved_keywords = ("vectors",)
+
+    def __init__(
+        self,
+        forward_func: Any,
+        *,
+        tokenizer: Any = None,
+        backbone: str | nn.Module | None = None,
+        output: str | None = None,
+        k: int | float = 0.2,
+        granularity: str | None = None,
+        vectors: Mapping[str, Any] | None = None,
+        finetune: bool = False,
+        cell: str = "gru",
+        width: int = 100,
+        window: int | None = None,
+        label_names: Sequence[str] | None = None,
+    ) -> None:
+        check_choice("granularity", granularity, (None, *GRANULARITIES))
+        check_choice("finetune", finetune, (True, False))
+        check_choice("cell", cell, CELLS)
+        if finetune and not is_hugging_face(backbone):
+            raise ValueError("finetune=True needs a Hugging Face encoder as the backbone.")
+        self._is_own, self._tokenizer = forward_func is None, tokenizer
+        if self._is_own:
+            _check_sources(tokenizer, backbone, vectors)
+            forward_func, tokenizer = _untrained, None
+        elif vectors is not None or label_names is not None:
+            raise ValueError("vectors and label_names need forward_func=None: a model has its own.")
+        elif granularity is not None:
+            forward_func = _with_granularity(forward_func, tokenizer, granularity)
+        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        self.k, self.granularity, self.vectors = check_k(k), granularity, vectors
+        self.finetune, self.cell, self.width = finetune, cell, check_count("width", width, 2)
+        self.window = None if window is None else check_count("window", window, 3)
+        self.label_names = None if label_names is None else [str(name) for name in label_names]
+
+    @abstractmethod
+    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """``(B, d)`` scores, and the ``(B, C)`` logits that follow from them."""
+
+    @property
+    def report_k(self) -> int | float:
+        return self.k
+
+    def score(self, batch: Batch) -> Tensor:
+        scores, logits = self.infer(batch)
+        if self._is_own:
+            batch.outputs = logits
+        return scores
+
+    def predict(self, inputs: Any, **context: Any) -> Tensor:
+        """The class index that the method's own predictor gives each input.
+
+        For a multi-label task these are rows of 0 and 1, and for regression the values.
+        The arguments are those of :meth:`predict_proba`.
+        """
+        return self.outputs.decisions(self._logits_of(inputs, Context(**context)))
+
+    def predict_proba(
+        self,
+        inputs: Any,
+        *,
+        baselines: Baselines = None,
+        feature_mask: TensorOrTuple | None = None,
+        additional_forward_args: object = None,
+    ) -> Tensor:
+        """The ``(N, C)`` probabilities of the method's own predictor, for :meth:`fit`'s inputs."""
+        context = Context(baselines, feature_mask, additional_forward_args)
+        return self.outputs.probabilities(self._logits_of(inputs, context))
+
+    @property
+    def _options(self) -> EncoderOptions:
+        return EncoderOptions(self.cell, self.width, self.window, self.finetune)
+
+    def _recipe(self, phases: Sequence[Phase]) -> Recipe:
+        """Early stopping asks the model where there is one, and otherwise the labels."""
+        rate = Recipe.learning_rate
+        if self.finetune:
+            rate = _FINE_TUNING_RATE / encoder_of(self.backbone).config.hidden_size
+        return Recipe(
+            phases,
+            validation_loss=self._held_out_loss if self._is_own else None,
+            learning_rate=rate,
+            predict=self._own_logits,
+        )
+
+    def _own_logits(self, batch: Batch) -> Tensor:
+        return self.infer(batch)[1]
+
+    def _held_out_loss(self, batch: Batch) -> Tensor:
+        return self.outputs.loss(self._own_logits(batch), batch.outputs).mean()
+
+    def _logits_of(self, inputs: Any, context: Context) -> Tensor:
+        state = self._fitted()
+        chunks = state.schema.chunks(inputs, context, _PREDICT_CHUNK)
+        parts = [state.predict(self._own_logits, chunk.features) for chunk in chunks]
+        return torch.cat(parts) if parts else torch.zeros(0, self.outputs.n_classes)
+
+    def _take_up(self, inputs: Any, start: Start | None) -> Any:
+        if not self._is_own:
+            return inputs
+        texts = [] if inputs is None and start is not None else read_texts(inputs)
+        if start is not None:
+            if (lexicon := start.lexicon) is None:
+                raise ValueError("init_from explains a model, and this classifier is given none.")
+        elif self._tokenizer is not None:
+            lexicon = Lexicon(self._tokenizer, is_given=True)
+        else:
+            lexicon = Lexicon.of_vectors(self.vectors) if self.vectors else Lexicon.of_texts(texts)
+        pretrained = is_hugging_face(self.backbone)
+        embedding = encoder_of(self.backbone).get_input_embeddings() if pretrained else None
+        self.forward_func = OwnClassifier(lexicon, embedding, self.granularity or "word")
+        self._model = OwnModel(self.forward_func)
+        return texts
+
+    def _train(self, material: Material, schedule: Schedule, max_queries: int | None) -> None:
+        if not self._is_own:
+            return super()._train(material, schedule, max_queries)
+        if material.labels is None:
+            raise ValueError(f"Without a model, {self.get_name()} learns from fit(labels=...).")
+        if max_queries is not None:
+            raise ValueError("max_queries limits the calls of a model, and there is none.")
+        outputs = supervised.outputs_for(material.labels, self.output, self.label_names)
+        return supervised.fit(self, material, schedule, outputs, self.forward_func.lexicon)
+
+    def _adopt(self, state: FittedState) -> None:
+        super()._adopt(state)
+        if self._is_own:
+            self.forward_func.complete(
+                state.oracle.outputs, state.networks, self._classifier(state)
+            )
+
+    def _classifier(self, state: FittedState) -> Callable[[Features], Tensor]:
+        frozen = copy.copy(self)  # A later fit of this explainer leaves this classifier as it is.
+        return lambda features: frozen._own_logits(Batch(features, state.oracle, ()))
+
+
+def _check_sources(tokenizer: Any, backbone: object, vectors: object) -> None:
+    """Without a model, tokens and their vectors must come from one place."""
+    if backbone in ("hidden", "embeddings"):
+        raise ValueError(f"backbone={backbone!r} reads a model, and there is none.")
+    if is_hugging_face(backbone) and tokenizer is None:
+        raise ValueError("A Hugging Face backbone needs its tokenizer: pass tokenizer=...")
+    if vectors is not None and not (isinstance(vectors, Mapping) and vectors):
+        raise TypeError(f"vectors must be a mapping from words to vectors; got {vectors!r:.60}.")
+    if vectors is not None and tokenizer is not None:
+        raise ValueError("vectors bring their own vocabulary, and cannot go with a tokenizer.")
+
+
+def _with_granularity(model: Any, tokenizer: Any, granularity: str) -> TextClassifier:
+    if not isinstance(model, TextClassifier):
+        return TextClassifier(model, tokenizer, granularity)
+    if model.granularity != granularity:
+        raise ValueError(
+            f"granularity={granularity!r} contradicts the TextClassifier's {model.granularity!r}."
+        )
+    return model

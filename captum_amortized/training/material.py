@@ -1,0 +1,92 @@
+"""What a fit starts from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from torch import Tensor, nn
+
+from captum_amortized.features.core import Features
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.lexicon import Lexicon
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.networks.blueprint import Blueprint
+from captum_amortized.schemas.interface import Corpus, Schema
+from captum_amortized.state import FittedState
+from captum_amortized.training.recipe import Recipe
+
+
+class Method(Protocol):
+    """What a fit needs from an explainer."""
+
+    backbone: str | nn.Module
+    output: str | None
+    _state: FittedState | None
+
+    @property
+    def report_k(self) -> int | float: ...
+
+    def get_name(self) -> str: ...
+
+    def recipe(self) -> Recipe: ...
+
+    def score(self, batch: Batch) -> Tensor: ...
+
+    def _adopt(self, state: FittedState) -> None: ...
+
+
+@dataclass(frozen=True)
+class Start:
+    """An earlier explainer to start from."""
+
+    blueprint: Blueprint
+    outputs: OutputSpace
+    weights: Mapping[str, Tensor]
+    lexicon: Lexicon | None
+
+    @classmethod
+    def of(cls, state: FittedState) -> "Start":
+        """A fitted state as it now stands."""
+        return cls(
+            state.blueprint, state.oracle.outputs, state.networks.state_dict(), state.lexicon
+        )
+
+
+@dataclass(frozen=True)
+class Material:
+    """What the user gave ``fit`` to work with."""
+
+    model: ExplainedModel
+    schema: Schema
+    corpus: Corpus
+    labels: Tensor | None
+    validation: Corpus | None
+    validation_labels: Tensor | None
+    start: Start | None
+
+
+def build_networks(method: Method, state: FittedState, start: Start | None, like: Features) -> None:
+    """Give ``method`` its networks on the model's device, with the weights of ``start``."""
+    if start is not None:
+        _inherit(state, start)
+    method._adopt(state)
+    state.networks.to(state.oracle.model.device_for(like))
+    if start is not None:
+        state.load_weights(start.weights)
+
+
+def _inherit(state: FittedState, start: Start) -> None:
+    """Read inputs and scale outputs as the earlier explainer did, so that its weights apply."""
+    for name in ("backbone", "layout", "layers", "shapes", "embedding_width", "backbone_width"):
+        if (ours := getattr(state.blueprint, name)) != (theirs := getattr(start.blueprint, name)):
+            raise ValueError(f"init_from has {name}={theirs!r}, and this fit has {name}={ours!r}.")
+    ours, theirs = state.oracle.outputs, start.outputs
+    if (ours.n_classes, ours.is_regression) != (theirs.n_classes, theirs.is_regression):
+        raise ValueError(f"init_from explains {theirs.describe()}, not {ours.describe()}.")
+    state.blueprint = replace(
+        state.blueprint,
+        statistics=start.blueprint.statistics,
+        n_features=start.blueprint.n_features,
+    )
+    state.oracle.outputs = replace(ours, centers=theirs.centers, scales=theirs.scales)

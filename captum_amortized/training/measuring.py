@@ -1,0 +1,87 @@
+"""A trained explainer's report."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from captum_amortized.inference import target_scores
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.report.judging import judge, judged_targets
+from captum_amortized.report.report import Report
+from captum_amortized.state import FittedState
+from captum_amortized.training.cache import QueryCache
+from captum_amortized.training.examples import Examples
+from captum_amortized.training.material import Method
+
+
+class _Agreement:
+    """Counts how often a method's own decisions are those of its reference."""
+
+    def __init__(self, method: Method, outputs: OutputSpace) -> None:
+        self._method, self._outputs, self._predict = method, outputs, method.recipe().predict
+        self._matches: list[Tensor] = []
+
+    def score(self, batch: Batch) -> Tensor:
+        """The method's scores. Its prediction is compared while the model's answers are at hand."""
+        if self._predict is not None:
+            self.add(self._predict(batch), batch.outputs)
+        return self._method.score(batch)
+
+    def add(self, logits: Tensor, reference: Tensor) -> None:
+        if not self._outputs.is_regression:
+            ours, theirs = (self._outputs.decisions(x).cpu() for x in (logits, reference))
+            self._matches.append((ours == theirs).float())
+
+    def noted_in(self, report: Report, reference: str) -> Report:
+        if not self._matches:
+            return report
+        share = float(torch.cat(self._matches).mean())
+        return replace(report, agreement=share, agrees_with=reference)
+
+
+def measure(method: Method, state: FittedState, examples: Examples) -> Report:
+    """Explain ``examples`` and have the model judge the result."""
+    started, oracle, features = time.perf_counter(), state.oracle, examples.features
+    queries_before, is_own = oracle.queries, state.lexicon is not None
+    agreement = _Agreement(method, oracle.outputs)
+    scored = state.score(
+        method.score if is_own else agreement.score,
+        features,
+        partial(judged_targets, oracle.outputs),
+        predict=True,
+    )
+    assert scored.logits is not None
+    if is_own and examples.labels is not None:
+        agreement.add(scored.logits, oracle.outputs.from_labels(examples.labels))
+    report = judge(
+        method.get_name(), oracle, features, scored.logits, scored.scores, method.report_k
+    )
+    return replace(
+        agreement.noted_in(report, "labels" if is_own else "model"),
+        queries=oracle.queries - queries_before,
+        seconds=time.perf_counter() - started,
+        n_truncated=int(examples.truncated.sum()),
+    )
+
+
+def measure_cached(method: Method, oracle: Oracle, cache: QueryCache, size: int) -> Report:
+    """The quality part of a report, for examples that the model has read already."""
+    agreement = _Agreement(method, oracle.outputs)
+    scores = judged_scores(agreement.score, oracle, cache, size)
+    logits = cache.reading.outputs
+    report = judge(method.get_name(), oracle, cache.features, logits, scores, method.report_k)
+    return agreement.noted_in(report, "model")
+
+
+def judged_scores(
+    score: Callable[[Batch], Tensor], oracle: Oracle, cache: QueryCache, size: int
+) -> Tensor:
+    """``(N, d)`` scores for the classes that a report is about."""
+    targets = partial(judged_targets, oracle.outputs)
+    return cache.collect(lambda batch: target_scores(score(batch), batch, targets), size)

@@ -1,0 +1,58 @@
+"""Running a method's recipes through the loop, one after another, with their early stopping."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.report.judging import run_trial
+from captum_amortized.state import FittedState
+from captum_amortized.training.budget import JUDGED_CHECKS
+from captum_amortized.training.cache import QueryCache
+from captum_amortized.training.loop import Schedule, train
+from captum_amortized.training.material import Method
+from captum_amortized.training.measuring import judged_scores
+from captum_amortized.training.randomness import seeded
+from captum_amortized.training.recipe import Recipe
+
+_FREE_CHECKS = 20
+# A head on the model's own vectors has less to learn than a network that starts from nothing.
+_HEAD_STEPS, _SCRATCH_STEPS = 600, 2500
+
+
+def train_stages(
+    method: Method,
+    state: FittedState,
+    cache: QueryCache,
+    held: QueryCache,
+    schedule: Schedule,
+    query_rounds: Sequence[Callable[[], None]] = (),
+) -> None:
+    """Train on ``cache``, and end each stage with the weights that did best on ``held``."""
+    recipe: Recipe | None = method.recipe()
+    while recipe is not None:
+        train(
+            state.networks,
+            recipe,
+            cache,
+            schedule,
+            query_rounds=query_rounds,
+            validate=partial(_validate, method, recipe, state.oracle, held, schedule.batch_size),
+            max_checks=JUDGED_CHECKS if recipe.validation_loss is None else _FREE_CHECKS,
+            default_steps=_HEAD_STEPS if state.blueprint.layout == "embeddings" else _SCRATCH_STEPS,
+        )
+        recipe, query_rounds = recipe.then() if recipe.then else None, ()
+
+
+@torch.no_grad()
+def _validate(
+    method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, size: int
+) -> float:
+    if (loss := recipe.validation_loss) is not None:
+        with seeded(0):
+            batches = map(cache.batch, cache.plan_batches(size))
+            return sum(float(loss(batch)) * len(batch) for batch in batches) / len(cache)
+    scores = judged_scores(method.score, oracle, cache, size)
+    trial = run_trial(oracle, cache.features, cache.reading.outputs, scores, method.report_k)
+    return -float(trial.merit().mean())

@@ -1,0 +1,86 @@
+"""A fit without a model: the labels stand in for its outputs, and the result judges itself."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from captum_amortized.models.lexicon import Lexicon
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.networks.blueprint import draw_blueprint
+from captum_amortized.state import Fingerprint, FittedState
+from captum_amortized.training.cache import QueryCache, Reading
+from captum_amortized.training.examples import Examples
+from captum_amortized.training.loop import Schedule
+from captum_amortized.training.material import Material, Method, build_networks
+from captum_amortized.training.measuring import measure
+from captum_amortized.training.stages import train_stages
+
+_MOST_HELD_OUT = 500
+# As logits, labels of this size leave the other classes no probability to speak of.
+_CERTAINTY = 30.0
+
+
+def outputs_for(labels: Tensor, kind: str | None, names: Sequence[str] | None) -> OutputSpace:
+    """Classes for whole numbers, labels for rows of 0 and 1, and otherwise regression."""
+    flat = labels.reshape(len(labels), -1).float()
+    if kind is None and (flat != flat.round()).any():
+        kind = "regression"
+    if kind not in ("regression", "multilabel"):
+        kind = "multilabel" if flat.shape[1] > 1 else "logits"
+    if (flat == flat[0]).all():
+        raise ValueError(f"Every label is {labels[0].tolist()}, so there is nothing to learn.")
+    width = flat.shape[1] if kind != "logits" else max(int(flat.max()) + 1, len(names or ()), 2)
+    if kind == "logits" and width > max(len(labels), len(names or ())):
+        raise ValueError(
+            f"labels go up to {width - 1:,}, which is more classes than inputs. Number them from "
+            "0, or pass output='regression'."
+        )
+    if names is not None and len(names) != width:
+        raise ValueError(f"label_names has {len(names)} names, and the labels need {width}.")
+    outputs = OutputSpace(kind, (width,), None if names is None else tuple(names))
+    return OutputSpace.infer(flat, kind, outputs.names) if outputs.is_regression else outputs
+
+
+def fit(
+    method: Method, material: Material, schedule: Schedule, outputs: OutputSpace, lexicon: Lexicon
+) -> None:
+    """Give ``method`` a state that was trained on all the labelled inputs, with its report."""
+    started, corpus, schema = time.perf_counter(), material.corpus, material.schema
+    for labels in (material.labels, material.validation_labels):
+        if labels is not None:
+            outputs.from_labels(labels)
+    pool = Examples.load(corpus, torch.randperm(corpus.size), material.labels)
+    pool.check_enough()
+    n_held_out = max(min(len(pool) // 10, _MOST_HELD_OUT), 1)
+    stopping, pool = pool.split(n_held_out)
+    if (given := material.validation) is None:
+        reported, pool = pool.split(n_held_out)
+    else:
+        reported = Examples.load(given, torch.arange(given.size), material.validation_labels)
+
+    oracle = Oracle(material.model, outputs)
+    blueprint = draw_blueprint(oracle, method.backbone, pool.features)
+    state = FittedState(
+        schema, oracle, blueprint.with_statistics(pool.features), None, lexicon=lexicon
+    )
+    build_networks(method, state, material.start, pool.features)
+    train_stages(method, state, _cache(pool, oracle), _cache(stopping, oracle), schedule)
+    state.fingerprint = Fingerprint.take(schema, oracle, pool.features)
+    state.report = replace(
+        measure(method, state, reported),
+        seconds=time.perf_counter() - started,
+        n_inputs=corpus.size,
+        n_trained=len(pool),
+        n_truncated=sum(int(part.truncated.sum()) for part in (pool, stopping, reported)),
+    )
+
+
+def _cache(examples: Examples, oracle: Oracle) -> QueryCache:
+    assert examples.labels is not None
+    wanted = oracle.outputs.from_labels(examples.labels)
+    reading = Reading(wanted if oracle.outputs.is_regression else _CERTAINTY * wanted, [])
+    return QueryCache(examples.features, reading, examples.labels, oracle, ())
