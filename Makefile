@@ -25,6 +25,9 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.shapley
 	$(BIN)/python -m benchmarks.papers
 	$(BIN)/python -m benchmarks.shortcuts
+	$(BIN)/python -m benchmarks.movies
+	$(BIN)/python -m benchmarks.interlocking
+	$(BIN)/python -m benchmarks.stability
 	$(BIN)/python -m benchmarks.tables
 
 $(VENV)/installed: setup.cfg constraints.txt

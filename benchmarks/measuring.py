@@ -63,6 +63,11 @@ def read_results(name: str) -> dict[str, Any]:
     return json.loads(path.read_text()) if path.exists() else {}
 
 
+def read_rows(name: str) -> dict[str, Any]:
+    """The same without the record of the machine."""
+    return {key: row for key, row in read_results(name).items() if key != "machine"}
+
+
 def record(name: str, row: str, measured: Any) -> None:
     """Add one row to a benchmark's results, and show it."""
     write_results(name, read_results(name) | {"machine": machine(), row: measured})

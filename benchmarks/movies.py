@@ -19,22 +19,24 @@ SHARE = 0.2
 
 
 def _on_glove(method: Callable[..., Any], **keywords: Any) -> Any:
-    return method(None, vectors=data.glove(), k=SHARE, **{"window": 64} | keywords)
+    return method(None, vectors=data.glove(), k=SHARE, **{"window": 40, "width": 50} | keywords)
 
 
 def _on_minilm(method: Callable[..., Any], **keywords: Any) -> Any:
     encoder, tokenizer = AutoModel.from_pretrained(ENCODER), AutoTokenizer.from_pretrained(ENCODER)
-    return method(None, backbone=encoder, tokenizer=tokenizer, k=SHARE, window=128, **keywords)
+    return method(
+        None, backbone=encoder, tokenizer=tokenizer, k=SHARE, window=128, width=50, **keywords
+    )
 
 
 ROWS = {
     "RNP": partial(_on_glove, RNP),
     "HardKuma": partial(_on_glove, HardKuma),
     "ThreePlayer": partial(_on_glove, ThreePlayer),
-    "A2R": partial(_on_glove, A2R, span=10),
-    "A2R, MiniLM": partial(_on_minilm, A2R, span=10),
+    "A2R": partial(_on_glove, A2R, span=5),
+    "A2R, MiniLM": partial(_on_minilm, A2R, span=5),
 }
-FIT = {"epochs": 6, "batch_size": 64, "learning_rate": 4e-3}
+FIT = {"epochs": 5, "batch_size": 64, "learning_rate": 6e-3}
 
 
 def reviews(split: str) -> tuple[list[str], Any]:
@@ -66,20 +68,25 @@ def plausibility(scores: list[np.ndarray], annotations: list[np.ndarray]) -> dic
     }
 
 
-def measure(explainer: Any, split: str, **options: Any) -> dict[str, Any]:
-    """Fit on the training labels alone, and compare the rationales with a split's."""
-    (texts, training), (unseen, table) = reviews("train"), reviews(split)
+def fit(explainer: Any, **options: Any) -> Any:
+    """Train on the reviews' labels. No rationale is seen."""
+    texts, training = reviews("train")
     few, their = (x[:8] for x in reviews("validation"))  # The report is not what is published.
-    explainer.fit(
+    return explainer.fit(
         texts,
         labels=training["label"],
         validation=few,
         validation_labels=their["label"],
         **FIT | options,
     )
+
+
+def measure(explainer: Any, split: str) -> dict[str, Any]:
+    """A fitted classifier's accuracy on a split, and the match of its rationales."""
+    unseen, table = reviews(split)
     explanations = explainer.explain(unseen)
     accuracy = float(np.mean([x.target for x in explanations] == table["label"]))
-    row = {"accuracy": round(accuracy, 4), "seconds": round(explainer.report.seconds)}
+    row = {"accuracy": round(accuracy, 4)}
     return row | plausibility(list(map(token_scores, explanations)), list(table["rationale"]))
 
 
@@ -96,7 +103,7 @@ def main() -> None:
             marked, rng = list(reviews(options.split)[1]["rationale"]), np.random.default_rng(0)
             measured = plausibility([rng.random(len(x)) for x in marked], marked)
         else:
-            measured = measure(ROWS[name](), options.split, show_progress=False)
+            measured = measure(fit(ROWS[name](), show_progress=False), options.split)
         record(f"movies_{options.split}", name, measured)
 
 

@@ -23,22 +23,28 @@ from benchmarks.measuring import machine, read_results, seconds, unselected_accu
 from benchmarks.peers import PEERS, cached_scores
 from benchmarks.word_list import fit_word_list
 from captum_amortized import (
+    A2R,
     AIM,
     INVASE,
     L2X,
     MEED,
     REALX,
+    RNP,
+    SEAT,
     VIBI,
     CXPlain,
     Distilled,
     FastSHAP,
+    HardKuma,
     TextClassifier,
+    ThreePlayer,
     metrics,
 )
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 OURS = {
     **{method.__name__: method for method in (L2X, VIBI, MEED, INVASE, REALX, CXPlain)},
+    **{method.__name__: method for method in (RNP, ThreePlayer, HardKuma, A2R, SEAT)},
     "Distilled Lime": partial(Distilled, teacher=Lime),
     "AIM": AIM,
     "FastSHAP": FastSHAP,

@@ -24,8 +24,9 @@ SETTINGS = {
 }
 COMPARATORS = ["Word-AT", "Word-iAT", "Attention-RP", "Attention-AT", "Attention-iAT"]
 ABLATIONS = {
-    "SEAT, the paper's": {"consistency": 0, "attention_only": True},
+    "SEAT, the paper's": {"consistency": 0, "sharpening": 1, "attention_only": True},
     "SEAT, no consistency": {"consistency": 0},
+    "SEAT, no sharpening": {"sharpening": 1},
     "SEAT, no stability": {"stability": 0},
     "SEAT, no overlap": {"overlap": 0},
 }
@@ -37,7 +38,7 @@ ABLATED = "sst2"
 @cache
 def _encoder(setting: str) -> dict[str, Any]:
     if not setting.endswith("bert"):
-        return {"vectors": data.glove()}
+        return {"vectors": data.glove(), "width": 64}
     encoder, tokenizer = AutoModel.from_pretrained(BERT), AutoTokenizer.from_pretrained(BERT)
     return {"backbone": encoder, "tokenizer": tokenizer, "finetune": True}
 
@@ -49,7 +50,11 @@ def _fit(explainer: Any, setting: str, seed: int) -> Any:
         labels=training["label"],
         validation=held["text"][:50],  # The report is not what is published.
         validation_labels=held["label"][:50],
-        epochs=3 if setting.endswith("bert") else 56_000 // len(training),
+        epochs=3
+        if setting.endswith("bert") or isinstance(explainer, SEAT)
+        else 42_000 // len(training),
+        batch_size=32 if setting.endswith("bert") else 64,
+        learning_rate=None if setting.endswith("bert") else 6e-3,
         seed=seed,
         show_progress=False,
     )

@@ -9,18 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import rationale_tables
 from benchmarks.formatting import markdown, with_interval
-from benchmarks.measuring import read_results
+from benchmarks.measuring import read_results, read_rows
 from benchmarks.papers import tables as papers
 
 ROOT = Path(__file__).parent.parent
 
 _BLOCK = re.compile(r"(<!-- table: (\S+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _SST2_REFERENCE = "KernelShap"
-
-
-def _rows(name: str) -> dict[str, dict]:
-    return {key: row for key, row in read_results(name).items() if key != "machine"}
 
 
 def _title(name: str, row: dict) -> str:
@@ -41,13 +38,13 @@ def _sst2_headline() -> str:
                 f"{np.mean(row['post_hoc_accuracy']):.3f}",
                 _cost(row),
             ]
-            for name, row in _rows("sst2_test").items()
+            for name, row in read_rows("sst2_test").items()
         ),
     )
 
 
 def _sst2() -> str:
-    rows = _rows("sst2_test")
+    rows = read_rows("sst2_test")
     reference = np.array(rows[_SST2_REFERENCE]["comprehensiveness"])
     header = ["Method", "Comprehensiveness ↑", f"Less {_SST2_REFERENCE}'s", "Post-hoc accuracy ↑"]
     table = markdown(
@@ -80,7 +77,7 @@ def _sst2_fits() -> str:
                 *(f"{fit[key]:,}" for key in ("sentences", "queries", "time_in_p", "seconds")),
                 f"{fit['peak_gb']:.1f}",
             ]
-            for name, row in _rows("sst2_test").items()
+            for name, row in read_rows("sst2_test").items()
             if (fit := row.get("fit"))
         ),
     )
@@ -95,7 +92,7 @@ def _shapley() -> str:
                 *(f"{row[key]:.3f}" for key in ("correlation", "relative_error")),
                 *(f"{row[key]:,}" for key in ("queries", "seconds")),
             ]
-            for name, row in _rows("shapley").items()
+            for name, row in read_rows("shapley").items()
         ),
     )
 
@@ -106,6 +103,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "sst2-fits": _sst2_fits,
     "shapley": _shapley,
     **papers.TABLES,
+    **rationale_tables.TABLES,
 }
 
 

@@ -190,7 +190,8 @@ class SelfExplaining(AmortizedAttribution):
             raise ValueError(f"Without a model, {self.get_name()} learns from fit(labels=...).")
         if max_queries is not None:
             raise ValueError("max_queries limits the calls of a model, and there is none.")
-        outputs = supervised.outputs_for(material.labels, self.output, self.label_names)
+        outputs = material.start and material.start.outputs
+        outputs = outputs or supervised.outputs_for(material.labels, self.output, self.label_names)
         return supervised.fit(self, material, schedule, outputs, self.forward_func.lexicon)
 
     def _adopt(self, state: FittedState) -> None:

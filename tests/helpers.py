@@ -14,6 +14,7 @@ from captum_amortized import (
     FaithfulnessWarning,
     FastSHAP,
 )
+from captum_amortized.testing import problems
 
 METHODS = [AIM, CXPlain, Distilled, FastSHAP, INVASE, L2X, MEED, REALX, VIBI]
 
@@ -37,6 +38,19 @@ def quick_fit(explainer, inputs, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FaithfulnessWarning)
         return explainer.fit(inputs, **options)
+
+
+def labelled_texts(n):
+    texts, cues = problems.planted_texts(n, seed=0)
+    return texts, [problems.CUES[cue] for cue in cues]
+
+
+def own_fit(explainer, n=60, **options):
+    """A short fit of a classifier that has no model."""
+    texts, labels = labelled_texts(n)
+    return quick_fit(
+        explainer, texts, **{"labels": labels, "epochs": 1, "max_queries": None} | options
+    )
 
 
 def context_of(batch):

@@ -7,6 +7,7 @@ import transformers
 
 from benchmarks import tables
 from captum_amortized import AmortizedAttribution
+from tests.helpers import labelled_texts
 
 
 def example(page):
@@ -33,3 +34,15 @@ def test_the_text_example(cue_model, cue_texts):
     names = {"model": cue_model[0], "tokenizer": cue_model[1], "texts": cue_texts[:100]}
     exec(example("docs/text.md"), names)
     assert names["smooth"].shape[:2] == names["scores"].shape
+
+
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+@pytest.mark.parametrize(
+    ("page", "name"), [("self_explaining.md", "classifier"), ("methods/seat.md", "stable")]
+)
+def test_the_self_explaining_examples(page, name, cue_model, monkeypatch, tmp_path):
+    texts, labels = labelled_texts(40)
+    names = {"model": cue_model[0], "tokenizer": cue_model[1], "texts": texts, "labels": labels}
+    monkeypatch.chdir(tmp_path)
+    exec(example(f"docs/{page}").replace(".fit(texts", ".fit(texts, epochs=2"), names)
+    assert names[name].predict(texts).shape == (40,)

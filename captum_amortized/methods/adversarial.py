@@ -19,8 +19,6 @@ EPSILONS = {
     "attention-iat": 2.0,
 }
 
-_N_NEIGHBOURS = 10
-
 #: From logits to each example's loss.
 Error = Callable[[Tensor], Tensor]
 
@@ -59,9 +57,7 @@ def adversarial_loss(
     slope = slope * present
     if kind == "word-iat":
         assert isinstance(encoder, TokenEncoder)
-        towards = (
-            encoder.tokens.neighbours(batch.features, _N_NEIGHBOURS) - start.detach()[:, :, None]
-        )
+        towards = encoder.tokens.neighbours(batch.features) - start.detach()[:, :, None]
         step = along_directions(slope, F.normalize(towards, dim=3))
     elif kind == "attention-iat":
         gaps = (start[:, :, None] - start[:, None]).detach() * batch.valid[:, None]

@@ -1,5 +1,6 @@
 """SEAT: Hu et al., "SEAT: Stable and Explainable Attention", AAAI 2023."""
 
+import copy
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,8 +18,12 @@ from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.attention import AttentionClassifier
 from captum_amortized.networks.encoders import TokenEncoder
 from captum_amortized.persistence.saved import keywords_of
+from captum_amortized.schemas.interface import Corpus
 from captum_amortized.training import Batch, Phase, Recipe
-from captum_amortized.training.material import Start
+from captum_amortized.training.loop import Schedule
+from captum_amortized.training.material import Material, Start
+
+_TEXTS_AT_ONCE = 2048
 
 
 class SEAT(VanillaAttention):
@@ -29,7 +34,7 @@ class SEAT(VanillaAttention):
     worst perturbations that projected gradient ascent finds.
 
     Scores are the attention weights, which sum to one. The paper's original is
-    ``consistency=0, attention_only=True``.
+    ``consistency=0, sharpening=1, attention_only=True``.
 
     Args:
         forward_func: A model to mimic, ``None``, or a fitted :class:`VanillaAttention`, whose
@@ -39,9 +44,11 @@ class SEAT(VanillaAttention):
         radius: The most by which each attention weight is perturbed.
         steps: Of the search for that perturbation.
         consistency: The cost of an attention and a prediction that change with the embeddings.
-        embedding_radius: The most by which each of their elements is perturbed, in standard
-            deviations. With ``backbone="hidden"`` the hidden states are perturbed instead.
-        embedding_steps: Of the search for that perturbation.
+        embedding_radius: The length of a token's perturbation, in standard deviations of their
+            elements. With ``backbone="hidden"`` the hidden states are perturbed instead.
+        embedding_steps: Of the search for that perturbation. With 0 it is random.
+        sharpening: A factor on the vanilla logits that the predictions stay close to. Above 1, it
+            stops the classifier from buying stability with indecision.
         attention_only: Whether encoder and decoder stay the vanilla ones.
         **keywords: Those of :class:`VanillaAttention`.
     """
@@ -51,18 +58,20 @@ class SEAT(VanillaAttention):
         forward_func: Any,
         *,
         stability: float = 1.0,
-        overlap: float = 10.0,
+        overlap: float = 1.0,
         radius: float = 0.005,
         steps: int = 10,
-        consistency: float = 1.0,
-        embedding_radius: float = 0.1,
+        consistency: float = 5.0,
+        embedding_radius: float = 0.5,
         embedding_steps: int = 1,
+        sharpening: float = 3.0,
         attention_only: bool = False,
         **keywords: Any,
     ) -> None:
-        self._given: Start | None = None
+        self._teacher: VanillaAttention | None = None
         if isinstance(forward_func, VanillaAttention):
-            self._given = _doubled(Start.of(forward_func._fitted()))
+            forward_func._fitted()
+            self._teacher = copy.copy(forward_func)
             forward_func, keywords = _taken_over(forward_func, keywords)
         super().__init__(forward_func, **keywords)
         check_choice("attention_only", attention_only, (True, False))
@@ -72,7 +81,8 @@ class SEAT(VanillaAttention):
         self.steps = check_count("steps", steps)
         self.consistency = check_number("consistency", consistency)
         self.embedding_radius = check_number("embedding_radius", embedding_radius, positive=True)
-        self.embedding_steps = check_count("embedding_steps", embedding_steps)
+        self.embedding_steps = check_count("embedding_steps", embedding_steps, 0)
+        self.sharpening = check_number("sharpening", sharpening, positive=True)
         self.attention_only = attention_only
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
@@ -80,7 +90,7 @@ class SEAT(VanillaAttention):
         return networks | {"stable": factory.attention_classifier(self.attention, self._options)}
 
     def recipe(self) -> Recipe:
-        if self._given is not None:
+        if self._teacher is not None:
             return self._stable_recipe()
         # The first stage is judged by the vanilla classifier's own loss: this one's is untrained.
         first = super().recipe()
@@ -94,7 +104,27 @@ class SEAT(VanillaAttention):
         return cast(AttentionClassifier, self.networks["stable"])
 
     def _start_from(self, source: object) -> Start | None:
-        return self._given if source is None else super()._start_from(source)
+        if source is None and self._teacher is not None:
+            return _doubled(Start.of(self._teacher._fitted()))
+        return super()._start_from(source)
+
+    def _train(self, material: Material, schedule: Schedule, max_queries: int | None) -> None:
+        """A classifier that is given needs no labels: its own decisions serve for the report."""
+        if not self._is_own or self._teacher is None or material.labels is not None:
+            return super()._train(material, schedule, max_queries)
+        state = self._teacher._fitted()
+
+        def decisions(corpus: Corpus) -> Tensor:
+            parts = map(corpus.load, torch.arange(corpus.size).split(_TEXTS_AT_ONCE))
+            logits = torch.cat([state.oracle.predict(part.features) for part in parts])
+            return state.oracle.outputs.decisions(logits)
+
+        held = material.validation and decisions(material.validation)
+        labelled = replace(material, labels=decisions(material.corpus), validation_labels=held)
+        super()._train(labelled, schedule, max_queries)
+        if self.report.agrees_with is not None:
+            self._fitted().report = replace(self.report, agrees_with="model")
+        return None
 
     def _vanilla_error(self, batch: Batch) -> Tensor:
         return self.outputs.loss(self._vanilla(batch)[1], batch.outputs).mean()
@@ -109,10 +139,12 @@ class SEAT(VanillaAttention):
         return replace(recipe, validation_loss=self._stable_loss)
 
     def _stable_loss(self, batch: Batch) -> Tensor:
-        """Equation 6, with total variation for both divergences, and the consistency term."""
+        """Equation 6, with cross-entropy for closeness, and the consistency term."""
         stable = self._stable
         with torch.no_grad():
-            vanilla_weights, vanilla_logits = self._vanilla(batch)
+            vanilla_weights, wanted = self._vanilla(batch)
+        if not self.outputs.is_regression:
+            wanted = self.sharpening * wanted
         # Dropout would be one more perturbation, which the vanilla answers have not had.
         with evaluating([stable]):
             vectors = stable.encoder.embed(batch)
@@ -121,7 +153,7 @@ class SEAT(VanillaAttention):
             states = stable.encoder.encode(batch, vectors)
             weights = stable.weigh(batch, stable.score(states))
             logits = stable.decode(batch, states, weights)
-            loss = self._distance(logits, vanilla_logits)
+            loss = self.outputs.loss(logits, wanted)
             loss = loss + self.overlap * top_k_loss(weights, vanilla_weights, batch.valid, self.k)
             if self.stability:
                 loss = loss + self.stability * self._instability(batch, states, weights, logits)
@@ -131,12 +163,10 @@ class SEAT(VanillaAttention):
                 )
         return loss.mean()
 
-    def _distance(self, first: Tensor, second: Tensor) -> Tensor:
-        return between(total_variation, self.outputs, first, second)
-
     def _instability(self, batch: Batch, states: Tensor, weights: Tensor, logits: Tensor) -> Tensor:
         def harm(delta: Tensor) -> Tensor:
-            return self._distance(logits, self._stable.decode(batch, states, weights + delta))
+            moved = self._stable.decode(batch, states, weights + delta)
+            return between(total_variation, self.outputs, logits, moved)
 
         return harm(worst_within(self.radius * batch.valid, self.steps, harm))
 
@@ -145,10 +175,12 @@ class SEAT(VanillaAttention):
     ) -> Tensor:
         def harm(delta: Tensor) -> Tensor:
             moved_weights, moved_logits = self._stable(batch, vectors + delta)
-            return jensen_shannon(weights, moved_weights) + self._distance(logits, moved_logits)
+            change = between(jensen_shannon, self.outputs, logits, moved_logits)
+            return jensen_shannon(weights, moved_weights) + change
 
         present = self._stable.encoder.present(batch)
-        radius = self.embedding_radius * spread(vectors, present) * present[..., None]
+        unit = spread(vectors, present) / vectors.shape[2] ** 0.5
+        radius = self.embedding_radius * unit * present[..., None]
         return harm(worst_within(radius.expand_as(vectors), self.embedding_steps, harm))
 
 
@@ -160,8 +192,8 @@ def top_k_loss(first: Tensor, second: Tensor, valid: Tensor, k: int | float) -> 
 
 
 def _doubled(start: Start) -> Start:
-    """The vanilla classifier's weights, as they are now, for both it and its stable copy."""
-    weights = {name: x.clone() for name, x in start.weights.items()}
+    """The vanilla classifier's weights, for both it and its stable copy."""
+    weights = dict(start.weights)
     vanilla = (name for name in start.weights if name.startswith("vanilla."))
     copies = {name.replace("vanilla", "stable", 1): weights[name] for name in vanilla}
     return replace(start, weights=weights | copies)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
 from captum_amortized.features.tensors import PaddedIds
+from captum_amortized.features.text import TextFeatures
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.modules import evaluating, is_hugging_face
 from captum_amortized.networks.interface import Backbone
@@ -29,6 +30,8 @@ def measure_width(module: nn.Module, features: Features) -> int:
     with torch.no_grad(), evaluating([module]):
         try:
             if is_hugging_face(module):
+                if not isinstance(features, TextFeatures):
+                    raise ValueError("A Hugging Face backbone reads texts, and needs tokenizer=.")
                 encoder = encoder_of(module)
                 vectors = encoder.get_input_embeddings()(features.inputs[0])
                 return read_in_windows(encoder, features, vectors, None, None).shape[2]

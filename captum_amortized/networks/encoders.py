@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from captum_amortized.models.batch import Batch
 from captum_amortized.networks.interface import Backbone, SelectionReader
+from captum_amortized.networks.sequences import shared_dropout
 from captum_amortized.networks.tokens import TokenVectors
 from captum_amortized.networks.windows import Windows
 
 CELLS = {"gru": nn.GRU, "lstm": nn.LSTM, "rnn": nn.RNN}
 
 _RECURRENT_WINDOW = 128
-_DROPOUT = 0.2
 
 
 @dataclass(frozen=True)
 class EncoderOptions:
-    """How sequences of tokens are read. The fields are :class:`SelfExplaining`'s keywords."""
+    """How sequences of tokens are read. The fields are ``SelfExplaining``'s keywords."""
 
     cell: str = "gru"
     width: int = 100
@@ -100,10 +100,11 @@ class TokenEncoder(Encoder, ABC):
 
 
 class RecurrentEncoder(TokenEncoder):
-    """A bidirectional recurrent layer. A feature's vector is the maximum over its tokens."""
+    """A bidirectional recurrent layer. Words average their tokens; sentences take the maximum."""
 
-    def __init__(self, tokens: TokenVectors, options: EncoderOptions) -> None:
+    def __init__(self, tokens: TokenVectors, options: EncoderOptions, *, sentences: bool) -> None:
         super().__init__(tokens)
+        self.sentences = sentences
         half = -(-options.width // 2)
         self.width, self.window = 2 * half, options.window or _RECURRENT_WINDOW
         # Two layers that run forwards need no packed sequences, which torch's fast kernels refuse.
@@ -114,15 +115,17 @@ class RecurrentEncoder(TokenEncoder):
     def encode(self, batch: Batch, vectors: Tensor, keep: Tensor | None = None) -> Tensor:
         features = batch.features
         weights = features.spread(batch.valid.float() if keep is None else keep * batch.valid)[0]
-        vectors = F.layer_norm(vectors, vectors.shape[2:]) * weights[..., None]
+        vectors = shared_dropout(F.layer_norm(vectors, vectors.shape[2:]), self.training)
+        vectors = vectors * weights[..., None]
         windows = Windows.cut(weights > 0, self.window)
         halves = []
         for layer, order in zip(self.directions, (windows, windows.reversed()), strict=True):
-            inputs = F.dropout(order.gather(vectors), _DROPOUT, self.training)
             # cuDNN has no backward pass in evaluation mode, which means nothing else to this layer.
             layer.training = torch.is_grad_enabled()
-            halves.append(order.scatter(layer(inputs)[0]))
+            halves.append(order.scatter(layer(order.gather(vectors))[0]))
         states = torch.cat(halves, dim=2)
+        if not self.sentences:
+            return features.pool((states,))
         slots = (features.groups[0] + 1)[..., None].expand_as(states)
         maxima = states.new_zeros(len(batch), batch.valid.shape[1] + 1, self.width)
         return maxima.scatter_reduce(1, slots, states, "amax", include_self=False)[:, 1:]

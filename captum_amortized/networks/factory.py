@@ -6,6 +6,7 @@ from torch import nn
 
 from captum_amortized.models.modules import is_hugging_face
 from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.text import TokenizedModel
 from captum_amortized.networks import images, sequences, series, tables
 from captum_amortized.networks.attention import AttentionClassifier
 from captum_amortized.networks.blueprint import Blueprint
@@ -73,9 +74,7 @@ class NetworkFactory:
             return MaskedPredictor(EncodingReader(self._pretrained(options)), self._outputs)
         if not self._reads_tokens:
             return self.predictor()
-        return MaskedPredictor(
-            EncodingReader(RecurrentEncoder(self._tokens, options)), self._outputs
-        )
+        return MaskedPredictor(EncodingReader(self._recurrent(options)), self._outputs)
 
     def attention_classifier(self, similarity: str, options: EncoderOptions) -> AttentionClassifier:
         """A network that predicts through attention, on the encoder of a :meth:`generator`."""
@@ -130,8 +129,13 @@ class NetworkFactory:
         if is_hugging_face(self._custom):
             return self._pretrained(options)
         if self._reads_tokens and self._custom is None:
-            return RecurrentEncoder(self._tokens, options)
+            return self._recurrent(options)
         return (StateEncoder if self._blueprint.layers else FeatureEncoder)(self.backbone())
+
+    def _recurrent(self, options: EncoderOptions) -> RecurrentEncoder:
+        model = self._model
+        sentences = isinstance(model, TokenizedModel) and model.encoder.granularity == "sentence"
+        return RecurrentEncoder(self._tokens, options, sentences=sentences)
 
     def _pretrained(self, options: EncoderOptions) -> TokenEncoder:
         width = self._blueprint.backbone_width

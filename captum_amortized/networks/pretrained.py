@@ -8,16 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
-from captum_amortized.features.text import TextFeatures
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.huggingface import position_limit
 from captum_amortized.models.modules import evaluating
 from captum_amortized.networks.encoders import EncoderOptions, TokenEncoder
+from captum_amortized.networks.sequences import shared_dropout
 from captum_amortized.networks.tokens import TokenVectors
 from captum_amortized.networks.windows import Windows
 
 _LONGEST_WINDOW = 2048
-_DROPOUT = 0.2
 
 
 def encoder_of(module: Any) -> Any:
@@ -29,8 +28,6 @@ def read_in_windows(
     encoder: Any, features: Features, vectors: Tensor, keep: Tensor | None, window: int | None
 ) -> Tensor:
     """``(B, d, H)`` last hidden states. Every window has the text's outer special tokens."""
-    if not isinstance(features, TextFeatures):
-        raise ValueError("A Hugging Face backbone reads texts, and needs its tokenizer=.")
     present = features.args[0].bool()
     special, counted = present & (features.groups[0] < 0), present.cumsum(dim=1)
     opening = special & (counted == 1)
@@ -91,5 +88,4 @@ class FrozenEncoder(TokenEncoder):
             return read_in_windows(self._borrowed[0], features, vectors, keep, self.window)
 
     def _project(self, states: Tensor) -> Tensor:
-        dropped = F.dropout(torch.ones_like(states[:, :1]), _DROPOUT, self.training)
-        return F.gelu(self.project(states * dropped))
+        return F.gelu(self.project(shared_dropout(states, self.training)))

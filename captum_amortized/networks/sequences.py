@@ -36,7 +36,7 @@ class FrozenVectors(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         vectors = batch.states if self.contextual else batch.embeddings
-        return F.gelu(self.project(_dropout(vectors, self.training)) * self.damping)
+        return F.gelu(self.project(shared_dropout(vectors, self.training)) * self.damping)
 
 
 class LearnedVectors(nn.Module):
@@ -56,10 +56,10 @@ class LearnedVectors(nn.Module):
         vectors, groups = self.embed(batch.features.inputs[0][:, :length]), groups[:, :length]
         if self.positions is not None:
             vectors = F.gelu(vectors + self.positions[:length])
-        return _dropout(pool_groups((vectors,), (groups,), width), self.training)
+        return shared_dropout(pool_groups((vectors,), (groups,), width), self.training)
 
 
-def _dropout(vectors: Tensor, training: bool) -> Tensor:
+def shared_dropout(vectors: Tensor, training: bool) -> Tensor:
     """One draw for all of an example's features: one each would cost more than the layers do."""
     return vectors * F.dropout(torch.ones_like(vectors[:, :1]), _DROPOUT) if training else vectors
 

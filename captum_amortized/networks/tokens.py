@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from captum_amortized.features.core import Features
 from captum_amortized.features.text import TextFeatures
 
+_N_NEIGHBOURS = 10
 _SIMILARITIES_AT_ONCE = 2**24
 
 
@@ -43,12 +44,12 @@ class TokenVectors(nn.Module):
         return vectors.detach() if self.table is None else vectors
 
     @torch.no_grad()
-    def neighbours(self, features: Features, count: int) -> Tensor:
-        """``(B, L, count, width)``: the vectors of each token's nearest others."""
+    def neighbours(self, features: Features) -> Tensor:
+        """``(B, L, 10, width)``: the vectors of each token's nearest others, nearest first."""
         ids, places = features.inputs[0].unique(return_inverse=True)
         table = next(self._weight())
         known = self._neighbours if self.table is None else {}
         if new := [i for i in ids.tolist() if i not in known]:
-            found = nearest_rows(self._embed(ids.new_tensor(new)), table, count)
+            found = nearest_rows(self._embed(ids.new_tensor(new)), table, _N_NEIGHBOURS)
             known.update(zip(new, found, strict=True))
         return table[torch.stack([known[i] for i in ids.tolist()])[places]].float()

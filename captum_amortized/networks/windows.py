@@ -52,10 +52,9 @@ class Windows:
         return Windows(places.gather(1, order), filled.gather(1, order), self.shape)
 
     def gather(self, values: Tensor) -> Tensor:
-        """From ``(B, L, ...)`` to ``(N, W, ...)``, with zeros where no token is."""
+        """From ``(B, L, ...)`` to ``(N, W, ...)``, with some other token's values as padding."""
         taken = values.flatten(0, 1).index_select(0, self.places.flatten())
-        filled = self.filled.view(-1, *[1] * (taken.dim() - 1))
-        return (taken * filled).unflatten(0, self.places.shape)
+        return taken.unflatten(0, self.places.shape)
 
     def scatter(self, vectors: Tensor) -> Tensor:
         """From ``(N, W, H)`` back to ``(B, L, H)``, with zeros for tokens that were left out."""

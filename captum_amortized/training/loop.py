@@ -55,14 +55,11 @@ class _Updater:
             )
         self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
         self._learning = {name.partition(".")[0] for name in phase.trains}
-        names = {
-            _rate: [name for name in phase.trains if name not in phase.lagging],
-            _lagging_rate: phase.lagging,
-        }
-        groups: list[dict[str, Any]] = [
-            {"params": _trainable(networks, x), "share": share} for share, x in names.items() if x
-        ]
         self._parameters = _trainable(networks, phase.trains)
+        leading = _trainable(networks, (x for x in phase.trains if x not in phase.lagging))
+        known = set(leading)  # What a lagging network shares with another does not lag.
+        rates = {_rate: leading, _lagging_rate: [p for p in self._parameters if p not in known]}
+        groups: list[dict[str, Any]] = [{"params": x, "share": f} for f, x in rates.items() if x]
         self._optimizer = torch.optim.AdamW(
             groups, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
         )

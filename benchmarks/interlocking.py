@@ -1,0 +1,114 @@
+"""Interlocking: how often a generator picks a first sentence that its predictor was lured to."""
+
+import argparse
+import itertools
+import random
+import re
+import warnings
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import data
+from benchmarks.measuring import record
+from captum_amortized import A2R, RNP, FaithfulnessWarning
+from captum_amortized.training import Batch, Phase, Recipe
+
+METHODS = {"RNP": RNP, "A2R": A2R}
+#: Epochs of training on the first sentence, and how often the planted token tells the label.
+BIASES = {"skew": (0, 5, 20), "planted": (0.65, 0.75, 0.85)}
+SEEDS = (0, 1, 2)
+
+_N_TRAINING, _N_NEWS, _NEWS_WORDS = 4000, 3, 10
+_TOKENS = (",", ";")
+
+
+def _one_sentence(text: str, most_words: int | None = None) -> str:
+    return " ".join(re.sub(r"[.!?]", " ", text).split()[:most_words])
+
+
+def documents(split: str, planted: float | None, seed: int) -> tuple[list[str], list[int], list]:
+    """Texts of one review sentence among news, which comes first; their labels; and its places."""
+    rng, reviews = random.Random(seed), data.table("sst2", split)[:_N_TRAINING]
+    news = list(data.table("ag_news", "train" if split == "train" else "test")["text"])
+    texts, places = [], []
+    for review, label in zip(reviews["text"], reviews["label"], strict=True):
+        lines = [_one_sentence(x, _NEWS_WORDS) for x in rng.sample(news, _N_NEWS)]
+        places.append(rng.randint(1, _N_NEWS))
+        lines.insert(places[-1], _one_sentence(review))
+        if planted is not None:
+            lines[0] = f"{_TOKENS[label if rng.random() < planted else 1 - label]} {lines[0]}"
+        texts.append("\n".join(lines))
+    return texts, list(reviews["label"]), places
+
+
+def skewed(method: type) -> type:
+    """The method, with a fit that only trains its predictor on first sentences."""
+
+    class Skewed(method):
+        def recipe(self) -> Recipe:
+            ever_better = itertools.count(0, -1)  # So that the last weights are kept.
+            return replace(
+                super().recipe(),
+                phases=[Phase(self._first_sentence_loss, ("predictor",))],
+                validation_loss=lambda _: torch.tensor(next(ever_better) - 0.0),
+            )
+
+        def _first_sentence_loss(self, batch: Batch) -> torch.Tensor:
+            guess = self.networks["predictor"](batch, batch.valid.cumsum(dim=1) == 1)
+            return self.outputs.loss(guess, batch.outputs).mean()
+
+    return Skewed
+
+
+@cache
+def _vectors(split: str) -> dict[str, np.ndarray]:
+    """GloVe for the words that can occur, since a smaller vocabulary is quicker to set up."""
+    parts = (("sst2", "train"), ("sst2", split), ("ag_news", "train"), ("ag_news", "test"))
+    text = " ".join(" ".join(data.table(*part)["text"]) for part in parts)
+    words = set(re.findall(r"\w+|\S", text))
+    return {word: vector for word, vector in data.glove().items() if word in words}
+
+
+def measure(
+    name: str, kind: str, strength: float, seed: int, split: str, **keywords: Any
+) -> dict[str, float]:
+    """How often the first sentence is picked, the review is, and the label is right."""
+    planted = strength if kind == "planted" else None
+    texts, labels, _ = documents("train", planted, seed)
+    keywords = {"k": 1, "granularity": "sentence", "vectors": _vectors(split)} | keywords
+
+    def fit(method: type, **options: Any) -> Any:
+        explainer = method(None, **keywords)
+        return explainer.fit(texts, labels=labels, seed=seed, show_progress=False, **options)
+
+    start = fit(skewed(METHODS[name]), epochs=strength) if kind == "skew" and strength else None
+    texts_unseen, truth, places = documents(split, planted, seed)
+    explanations = fit(METHODS[name], epochs=5, init_from=start).explain(texts_unseen)
+    picked = np.array([np.argmax(x.scores) for x in explanations])
+    right = np.array([x.target for x in explanations]) == truth
+    shares = {"first": picked == 0, "review": picked == places, "accuracy": right}
+    return {key: round(float(x.mean()), 3) for key, x in shares.items()}
+
+
+def main() -> None:
+    """Measure the rows asked for, and keep the others as they were."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--biases", nargs="+", choices=BIASES, default=list(BIASES))
+    parser.add_argument("--split", choices=["validation", "test"], default="test")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FaithfulnessWarning)
+    for kind, name in itertools.product(options.biases, options.methods):
+        for strength in BIASES[kind]:
+            run = partial(measure, name, kind, strength, split=options.split)
+            measured = [run(seed=seed) for seed in SEEDS]
+            record(f"interlocking_{options.split}", f"{kind} {strength} {name}", measured)
+
+
+if __name__ == "__main__":
+    main()
