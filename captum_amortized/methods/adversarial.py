@@ -12,11 +12,11 @@ from captum_amortized.networks.encoders import TokenEncoder
 
 #: Each kind's default epsilon: an L2 norm per example, in standard deviations for embeddings.
 EPSILONS = {
-    "word-at": 2.0,
+    "word-at": 1.0,
     "word-iat": 2.0,
-    "attention-rp": 2.0,
-    "attention-at": 2.0,
-    "attention-iat": 2.0,
+    "attention-rp": 5.0,
+    "attention-at": 5.0,
+    "attention-iat": 0.3,
 }
 
 #: From logits to each example's loss.
