@@ -36,7 +36,14 @@ ROWS = {
     "A2R": partial(_on_glove, A2R, span=5),
     "A2R, MiniLM": partial(_on_minilm, A2R, span=5),
 }
-FIT = {"epochs": 5, "batch_size": 64, "learning_rate": 6e-3}
+#: Chosen on the validation split.
+SCHEDULES = {
+    "RNP": {"epochs": 8, "learning_rate": 3e-3},
+    "HardKuma": {"epochs": 8, "learning_rate": 2e-3},
+    "ThreePlayer": {"epochs": 8, "learning_rate": 3e-3},
+    "A2R": {"epochs": 5, "learning_rate": 3e-3},
+    "A2R, MiniLM": {"epochs": 5, "learning_rate": 2e-3},
+}
 
 
 def reviews(split: str) -> tuple[list[str], Any]:
@@ -77,7 +84,7 @@ def fit(explainer: Any, **options: Any) -> Any:
         labels=training["label"],
         validation=few,
         validation_labels=their["label"],
-        **FIT | options,
+        **options,
     )
 
 
@@ -103,7 +110,8 @@ def main() -> None:
             marked, rng = list(reviews(options.split)[1]["rationale"]), np.random.default_rng(0)
             measured = plausibility([rng.random(len(x)) for x in marked], marked)
         else:
-            measured = measure(fit(ROWS[name](), show_progress=False), options.split)
+            fitted = fit(ROWS[name](), show_progress=False, **SCHEDULES[name])
+            measured = measure(fitted, options.split)
         record(f"movies_{options.split}", name, measured)
 
 

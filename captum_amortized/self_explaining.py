@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -192,14 +192,16 @@ class SelfExplaining(AmortizedAttribution):
             raise ValueError("max_queries limits the calls of a model, and there is none.")
         outputs = material.start and material.start.outputs
         outputs = outputs or supervised.outputs_for(material.labels, self.output, self.label_names)
-        return supervised.fit(self, material, schedule, outputs, self.forward_func.lexicon)
+        return supervised.fit(self, material, schedule, outputs, self._own.lexicon)
 
     def _adopt(self, state: FittedState) -> None:
         super()._adopt(state)
         if self._is_own:
-            self.forward_func.complete(
-                state.oracle.outputs, state.networks, self._classifier(state)
-            )
+            self._own.complete(state.oracle.outputs, state.networks, self._classifier(state))
+
+    @property
+    def _own(self) -> OwnClassifier:
+        return cast(OwnClassifier, self.forward_func)
 
     def _classifier(self, state: FittedState) -> Callable[[Features], Tensor]:
         frozen = copy.copy(self)  # A later fit of this explainer leaves this classifier as it is.

@@ -129,7 +129,7 @@ def test_projected_ascent_reaches_each_examples_own_corner():
 
 def test_seat_is_equation_6():
     keywords = {"consistency": 0, "sharpening": 1, "stability": 2, "overlap": 3, "radius": 0.1}
-    explainer = quick_fit(SEAT(tripled, k=1, **keywords), rows(30, 2), epochs=1)
+    explainer = quick_fit(SEAT(tripled, k=1, supervision=0, **keywords), rows(30, 2), epochs=1)
     vanilla, stable = explainer.networks["vanilla"], explainer.networks["stable"]
     vanilla.forward = lambda _: (torch.tensor([[0.4, 0.6]]), torch.tensor([[0.0, 3.0]]))
     stable.encoder.embed = lambda _: torch.tensor([[[log(3)], [0.0]]])

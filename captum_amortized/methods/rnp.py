@@ -60,7 +60,7 @@ class RNP(SelfExplaining):
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         players = {name: factory.rationale_predictor(self._options) for name in self._players}
-        return {"generator": factory.generator(1, self._options)} | players
+        return {"generator": factory.generator(1, self._options), **players}
 
     def recipe(self) -> Recipe:
         return self._recipe(

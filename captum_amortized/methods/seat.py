@@ -34,7 +34,7 @@ class SEAT(VanillaAttention):
     worst perturbations that projected gradient ascent finds.
 
     Scores are the attention weights, which sum to one. The paper's original is
-    ``consistency=0, sharpening=1, attention_only=True``.
+    ``consistency=0, sharpening=1, supervision=0, attention_only=True``.
 
     Args:
         forward_func: A model to mimic, ``None``, or a fitted :class:`VanillaAttention`, whose
@@ -49,6 +49,8 @@ class SEAT(VanillaAttention):
         embedding_steps: Of the search for that perturbation. With 0 it is random.
         sharpening: A factor on the vanilla logits that the predictions stay close to. Above 1, it
             stops the classifier from buying stability with indecision.
+        supervision: The share of the closeness term that goes to the labels, or to the model, in
+            place of the vanilla predictions. It keeps rare classes from being smoothed away.
         attention_only: Whether encoder and decoder stay the vanilla ones.
         **keywords: Those of :class:`VanillaAttention`.
     """
@@ -65,6 +67,7 @@ class SEAT(VanillaAttention):
         embedding_radius: float = 0.5,
         embedding_steps: int = 1,
         sharpening: float = 4.0,
+        supervision: float = 0.5,
         attention_only: bool = False,
         **keywords: Any,
     ) -> None:
@@ -83,6 +86,7 @@ class SEAT(VanillaAttention):
         self.embedding_radius = check_number("embedding_radius", embedding_radius, positive=True)
         self.embedding_steps = check_count("embedding_steps", embedding_steps, 0)
         self.sharpening = check_number("sharpening", sharpening, positive=True)
+        self.supervision = check_number("supervision", supervision, maximum=1)
         self.attention_only = attention_only
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
@@ -119,7 +123,7 @@ class SEAT(VanillaAttention):
             logits = torch.cat([state.oracle.predict(part.features) for part in parts])
             return state.oracle.outputs.decisions(logits)
 
-        held = material.validation and decisions(material.validation)
+        held = None if material.validation is None else decisions(material.validation)
         labelled = replace(material, labels=decisions(material.corpus), validation_labels=held)
         super()._train(labelled, schedule, max_queries)
         if self.report.agrees_with is not None:
@@ -153,7 +157,8 @@ class SEAT(VanillaAttention):
             states = stable.encoder.encode(batch, vectors)
             weights = stable.weigh(batch, stable.score(states))
             logits = stable.decode(batch, states, weights)
-            loss = self.outputs.loss(logits, wanted)
+            to_vanilla, to_labels = (self.outputs.loss(logits, x) for x in (wanted, batch.outputs))
+            loss = to_vanilla.lerp(to_labels, self.supervision)
             loss = loss + self.overlap * top_k_loss(weights, vanilla_weights, batch.valid, self.k)
             if self.stability:
                 loss = loss + self.stability * self._instability(batch, states, weights, logits)

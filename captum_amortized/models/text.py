@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features, Tensors
@@ -20,6 +20,8 @@ _KINDS = {"regression": "regression", "multi_label_classification": "multilabel"
 
 class TokenizedModel(ExplainedModel):
     """A classifier of texts, whose rule for features and removal is ``encoder``."""
+
+    embedding: nn.Module
 
     def __init__(self, classifier: TextClassifier) -> None:
         super().__init__(classifier)

@@ -54,11 +54,11 @@ class Windows:
     def gather(self, values: Tensor) -> Tensor:
         """From ``(B, L, ...)`` to ``(N, W, ...)``, with some other token's values as padding."""
         taken = values.flatten(0, 1).index_select(0, self.places.flatten())
-        return taken.unflatten(0, self.places.shape)
+        return taken.view(*self.places.shape, *values.shape[2:])
 
     def scatter(self, vectors: Tensor) -> Tensor:
         """From ``(N, W, H)`` back to ``(B, L, H)``, with zeros for tokens that were left out."""
         size = self.shape[0] * self.shape[1]
         places = self.places.masked_fill(~self.filled, size).flatten()
         result = vectors.new_zeros(size + 1, vectors.shape[2])
-        return result.index_add_(0, places, vectors.flatten(0, 1))[:size].unflatten(0, self.shape)
+        return result.index_add_(0, places, vectors.flatten(0, 1))[:size].view(*self.shape, -1)
