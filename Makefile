@@ -24,6 +24,8 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.sst2
 	$(BIN)/python -m benchmarks.shapley
 	$(BIN)/python -m benchmarks.papers
+	$(BIN)/python -m nltk.downloader wordnet
+	$(BIN)/python -m benchmarks.papers.words
 	$(BIN)/python -m benchmarks.shortcuts
 	$(BIN)/python -m benchmarks.movies
 	$(BIN)/python -m benchmarks.interlocking

@@ -67,6 +67,16 @@ def glove() -> dict[str, np.ndarray]:
     return {word: np.array(values, dtype=np.float32) for word, *values in lines}
 
 
+def stopwords() -> list[str]:
+    """NLTK's English stop words."""
+    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        return Path(folder, "stopwords", "english.txt").read_text().split()
+    import nltk
+
+    nltk.download("stopwords", quiet=True)
+    return nltk.corpus.stopwords.words("english")
+
+
 def _download(name: str, split: str):
     from datasets import load_dataset
 

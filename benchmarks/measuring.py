@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from captum_amortized.metrics.removal import remove_and_ask
-
 RESULTS = Path(__file__).parent / "results"
 
 
@@ -32,19 +30,6 @@ def mean_with_interval(values: Sequence[float]) -> list[float]:
         float(array.mean()),
         *np.percentile(array[resamples].mean(axis=1), [2.5, 97.5]).tolist(),
     ]
-
-
-def unselected_accuracy(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    """Post-hoc accuracy's counterpart: 1 where the prediction survives without the top features."""
-    unset = (
-        "target",
-        "additional_forward_args",
-        "feature_mask",
-        "output",
-        "max_examples_per_batch",
-    )
-    keywords = dict.fromkeys(unset) | {"reduce": "mean"} | keywords
-    return remove_and_ask(*arguments, keep_top=False, **keywords).agreement()
 
 
 def machine() -> str:

@@ -19,9 +19,8 @@ from captum.attr import Lime
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks import data
-from benchmarks.measuring import machine, read_results, seconds, unselected_accuracy, write_results
-from benchmarks.peers import PEERS, cached_scores
-from benchmarks.word_list import fit_word_list
+from benchmarks.measuring import machine, read_results, seconds, write_results
+from benchmarks.peers import PEERS, cached_explanations
 from captum_amortized import (
     A2R,
     AIM,
@@ -38,6 +37,7 @@ from captum_amortized import (
     HardKuma,
     TextClassifier,
     ThreePlayer,
+    compare,
     metrics,
 )
 
@@ -52,7 +52,12 @@ OURS = {
 WORD_LIST = "Word list"
 ROWS = ["Random", WORD_LIST, *list(PEERS)[1:], *OURS]
 N_SENTENCES = 200
-METRICS = (metrics.post_hoc_accuracy, metrics.sufficiency, metrics.comprehensiveness)
+METRICS = (
+    metrics.post_hoc_accuracy,
+    metrics.sufficiency,
+    metrics.comprehensiveness,
+    metrics.unselected_accuracy,
+)
 
 _BATCH_SIZE = 32
 _TIMING_ROUNDS = 5
@@ -71,38 +76,27 @@ def predict_plainly(classifier: TextClassifier, texts: list[str]) -> None:
 
 
 def time_beside_p(
-    classifier: TextClassifier, texts: list[str], call: Callable[[], object], n: int, rounds: int
+    classifier: TextClassifier, texts: list[str], time_each: Callable[[], float], rounds: int = 1
 ) -> dict[str, float]:
-    """The time per text of a call on ``n`` texts, taking turns with the measurement of P."""
+    """A method's seconds per text, taking turns with the measurement of P."""
     plain = partial(predict_plainly, classifier, texts)
     p_times, times = [seconds(plain) / len(texts)], []
     for _ in range(rounds):
-        times.append(seconds(call) / n)
+        times.append(time_each())
         p_times.append(seconds(plain) / len(texts))
     p, own = statistics.median(p_times), statistics.median(times)
     return {"p_ms": round(1000 * p, 2), "time_in_p": round(own / p, 3)}
 
 
-def faithfulness(
-    classifier: TextClassifier, texts: list[str], scores: list[Any]
-) -> dict[str, list[float]]:
+def faithfulness(classifier: TextClassifier, texts: list[str], entry: Any) -> dict[str, list]:
     """Each metric for each text, at the top 20% of its words."""
-    batch = classifier.encode(texts)
-    rows = zip(scores, batch.feature_mask, strict=True)
-    attributions = torch.stack([torch.tensor([0.0, *words])[groups] for words, groups in rows])
-    context = {
-        "baselines": batch.baselines,
-        "feature_mask": batch.feature_mask,
-        "additional_forward_args": batch.additional_forward_args,
-    }
-    values = (
-        metric(classifier, batch.input_ids, attributions, k=0.2, **context) for metric in METRICS
-    )
-    results = {metric.__name__: found for metric, found in zip(METRICS, values, strict=True)}
-    results["unselected_accuracy"] = unselected_accuracy(
-        classifier, batch.input_ids, attributions, k=0.2, **context
-    )
-    return {name: [round(x, 3) for x in found.tolist()] for name, found in results.items()}
+    found = _compared(classifier, texts, entry, METRICS)
+    return {name: found.values("", name)[0].round(3).tolist() for name in found.metrics}
+
+
+def _compared(classifier: TextClassifier, texts: list[str], entry: Any, chosen: Any = ()) -> Any:
+    training = data.sst2("train")[:_N_FOR_WORD_LIST]
+    return compare(classifier, texts, {"": entry}, training=training, metrics=chosen)
 
 
 def measure_row(name: str, split: str) -> dict[str, Any]:
@@ -111,26 +105,20 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
     classifier = TextClassifier(model, AutoTokenizer.from_pretrained(MODEL))
     texts = random.Random(0).sample(data.sst2(split), N_SENTENCES)
     predict_plainly(classifier, texts[:_BATCH_SIZE])
-    if name == WORD_LIST:
-        rank = fit_word_list(classifier, data.sst2("train")[:_N_FOR_WORD_LIST])
-        row = time_beside_p(classifier, texts, partial(rank, texts), len(texts), 1)
-        return row | faithfulness(classifier, texts, rank(texts))
-    if name in PEERS:
-        scores = cached_scores(name, classifier, texts)
-        step = 1 if name in ("Random", "InputXGradient") else _SLOW_PEERS_TIMED_ON_EVERY
-        timed = sorted(texts, key=len)[step // 2 :: step]
-        row = time_beside_p(
-            classifier, texts, partial(PEERS[name], classifier, timed), len(timed), 1
-        )
-        return row | faithfulness(classifier, texts, scores)
+    if name not in OURS:
+        is_slow = name not in ("Random", WORD_LIST, "InputXGradient")
+        step, entry = _SLOW_PEERS_TIMED_ON_EVERY if is_slow else 1, PEERS.get(name, "word list")
+        timed = partial(_compared, classifier, sorted(texts, key=len)[step // 2 :: step], entry)
+        row = time_beside_p(classifier, texts, lambda: timed().cost("")["seconds"])
+        entry = cached_explanations(name, classifier, texts) if name in PEERS else entry
+        return row | faithfulness(classifier, texts, entry)
 
     explainer = OURS[name](classifier).fit(data.sst2("train"))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    row = time_beside_p(
-        classifier, texts, partial(explainer.explain, texts), len(texts), _TIMING_ROUNDS
-    )
+    explain = partial(explainer.explain, texts)
+    row = time_beside_p(classifier, texts, lambda: seconds(explain) / len(texts), _TIMING_ROUNDS)
     report = explainer.report
     fit = {
         "seconds": round(report.seconds),
@@ -139,8 +127,7 @@ def measure_row(name: str, split: str) -> dict[str, Any]:
         "sentences": report.n_trained,
         "peak_gb": round(peak / 1e9, 2),
     }
-    scores = [explanation.scores for explanation in explainer.explain(texts)]
-    return row | {"fit": fit} | faithfulness(classifier, texts, scores)
+    return row | {"fit": fit} | faithfulness(classifier, texts, explain())
 
 
 def main() -> None:

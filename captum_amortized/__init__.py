@@ -2,6 +2,7 @@
 
 from captum_amortized._version import __version__
 from captum_amortized.base import AmortizedAttribution
+from captum_amortized.diagnostics import compare, summarize
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import FaithfulnessWarning, NotFittedError
 from captum_amortized.methods.a2r import A2R
@@ -45,4 +46,6 @@ __all__ = [
     "ThreePlayer",
     "VanillaAttention",
     "__version__",
+    "compare",
+    "summarize",
 ]

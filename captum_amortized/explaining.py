@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from captum_amortized.display.explanation import Explanation
+from captum_amortized.inference import Scored
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.models.targets import Target, listed_targets, resolve_target
@@ -36,16 +37,23 @@ def explain_chunks(
             outputs.predicted if targets is None else targets,
             predict=targets is None,
         )
-        logits = None if scored.logits is None else scored.logits.cpu()
         if targets is None:
-            assert logits is not None
-            targets = outputs.predicted(logits)
-        scores, valid = scored.scores.cpu(), features.valid.cpu()
-        for row, fields in enumerate(_prediction_fields(outputs, logits, targets)):
-            own = tuple(scores[row, valid[row]].tolist())
-            yield Explanation(scores=own, score_kind=score_kind, **chunk.describe(row), **fields)
+            assert scored.logits is not None
+            targets = outputs.predicted(scored.logits)
+        yield from explanations_of(chunk, scored, targets, outputs, score_kind)
     if listed is not None and done != len(listed):
         raise ValueError(f"target has {len(listed)} entries for {done} examples.")
+
+
+def explanations_of(
+    chunk: Chunk, scored: Scored, targets: Tensor, outputs: OutputSpace, score_kind: str
+) -> Iterator[Explanation]:
+    """One chunk's scores, with its features' names and any predictions."""
+    logits = None if scored.logits is None else scored.logits.cpu()
+    scores, valid = scored.scores.cpu(), chunk.features.valid.cpu()
+    for row, fields in enumerate(_prediction_fields(outputs, logits, targets)):
+        own = tuple(scores[row, valid[row]].tolist())
+        yield Explanation(scores=own, score_kind=score_kind, **chunk.describe(row), **fields)
 
 
 def _prediction_fields(

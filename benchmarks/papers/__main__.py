@@ -19,9 +19,9 @@ from captum_amortized import AIM, FaithfulnessWarning
 PEERS = ("Random", "Random, mean fill", "Word list", "Gradient", *measures.SLOW_PEERS)
 
 
-def judge(setting: Setting, problem: Problem, inputs: Tensor, scores: Tensor) -> dict[str, Any]:
+def judge(setting: Setting, problem: Problem, inputs: Tensor, entry: Any) -> dict[str, Any]:
     """Counts of the inputs whose prediction survives, and of those among the slow peers' sample."""
-    found = measures.agreements(problem, inputs, scores, setting.k, packed=setting.packed)
+    found = measures.agreements(problem, inputs, entry, setting.k, packed=setting.packed)
     counts = {name: int(agrees.sum()) for name, agrees in found.items()}
     return {
         "n": len(inputs),
@@ -32,25 +32,17 @@ def judge(setting: Setting, problem: Problem, inputs: Tensor, scores: Tensor) ->
 
 def measure(setting: Setting, problem: Problem, name: str, split: str) -> dict[str, Any]:
     """The results of a peer or a row, by name. A fit of AIM can give two."""
-    (training, labels), inputs = problem.splits["train"], problem.splits[split][0]
+    training, inputs = problem.splits["train"][0], problem.splits[split][0]
     row = setting.rows.get(name)
     if row.mean_fill if row else name.endswith("mean fill"):
         problem = replace(problem, baselines=training.mean(dim=0, keepdim=True))
     if row is None:
         inputs = inputs[: measures.N_SAMPLED] if name in measures.SLOW_PEERS else inputs
-        scores = measures.peer_scores(name.partition(",")[0], problem, inputs)
-        return {name: judge(setting, problem, inputs, scores)}
+        entry = measures.peer(name.partition(",")[0], problem)
+        entry = measures.gradient_sizes(problem, inputs) if name == "Gradient" else entry
+        return {name: judge(setting, problem, inputs, entry)}
 
-    explainer = row.build(problem, setting.k).fit(
-        training,
-        labels=labels,  # Only CXPlain reads them.
-        baselines=problem.baselines,
-        feature_mask=problem.feature_mask,
-        max_queries=row.max_queries,
-        epochs=row.epochs,
-        learning_rate=row.learning_rate,
-        show_progress=False,
-    )
+    explainer = row.fit(problem, setting.k)
     scores, report = explainer.attribute(inputs), explainer.report
     cost = {"seconds": round(report.seconds), "examples": report.n_trained}
     results = {name: judge(setting, problem, inputs, scores) | cost}

@@ -1,45 +1,34 @@
-"""Scores from controls and from Captum, and what the black box makes of any scores."""
+"""The controls and Captum's methods, and what the black box makes of any scores."""
+
+from typing import Any
 
 import torch
 from captum.attr import KernelShap, LayerGradientXActivation, Lime, Saliency
 from torch import Tensor
 
 from benchmarks.papers.problems import PAD, Problem
-from benchmarks.word_list import word_list
-from captum_amortized.features.core import Features
-from captum_amortized.features.ranking import count_for, top_features
-from captum_amortized.metrics.removal import feature_scores
-from captum_amortized.models.batch import Batch
-from captum_amortized.models.oracle import Oracle
-from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.models.wrapping import wrap_model
-from captum_amortized.training.teachers import Teacher
+from captum_amortized import compare, metrics
+from captum_amortized.diagnostics import Comparison
 
 N_SAMPLED = 100
 N_QUERIES_EACH = 300
 SLOW_PEERS = {"Lime": Lime, "KernelShap": KernelShap}
 
-
-def _features(problem: Problem, inputs: Tensor) -> Features:
-    model = wrap_model(problem.model)
-    return model.features((inputs,), problem.baselines, None, problem.feature_mask)
+_N_FOR_WORD_LIST = 5000
 
 
-def peer_scores(name: str, problem: Problem, inputs: Tensor) -> Tensor:
-    """Attributions of the predicted class by a control, or by one of Captum's methods."""
-    model, classes = problem.model, problem.predict(inputs)
-    torch.manual_seed(0)
-    if name == "Random":
-        return torch.rand(inputs.shape)
-    if name == "Word list":
-        ids = problem.splits["train"][0][:5000]
-        table = word_list(ids, problem.predict(ids), model.embedding.num_embeddings)
-        return table[classes[:, None], inputs]
+def peer(name: str, problem: Problem) -> Any:
+    """A control, or one of Captum's methods."""
     if name in SLOW_PEERS:
-        features = _features(problem, inputs)
-        oracle = Oracle(wrap_model(model), OutputSpace.infer(model(inputs[:2]), "logits"))
-        teacher = Teacher(name, SLOW_PEERS[name], {"n_samples": N_QUERIES_EACH})
-        return features.spread(teacher(Batch(features, oracle, ()), classes))[0]
+        return SLOW_PEERS[name], {"n_samples": N_QUERIES_EACH}
+    if name == "Word list":
+        return "word list", {"n_texts": _N_FOR_WORD_LIST}
+    return name.lower()
+
+
+def gradient_sizes(problem: Problem, inputs: Tensor) -> Tensor:
+    """The papers' "Gradient", which is that of the predicted class's probability."""
+    model, classes = problem.model, problem.predict(inputs)
 
     def probabilities(x: Tensor) -> Tensor:
         return model(x).double().softmax(dim=1)
@@ -50,16 +39,34 @@ def peer_scores(name: str, problem: Problem, inputs: Tensor) -> Tensor:
     return method.attribute(inputs, classes).abs().sum(dim=2)
 
 
-def agreements(
-    problem: Problem, inputs: Tensor, attributions: Tensor, k: int, *, packed: bool
-) -> dict[str, Tensor]:
+@torch.no_grad()
+def packed_accuracy(model: Any, ids: Tensor, scores: Tensor, *, k: int, **_: object) -> Tensor:
+    """Post-hoc accuracy as in AIM's code, which packs the top words together in score order."""
+    order = scores.masked_fill(ids == PAD, -torch.inf).argsort(dim=1, descending=True, stable=True)
+    packed = ids.gather(1, order).masked_fill(torch.arange(ids.shape[1]) >= k, PAD)
+    before, after = (
+        torch.cat([model(x).argmax(dim=1) for x in y.split(64)]) for y in (ids, packed)
+    )
+    return (before == after).float()
+
+
+def compared(problem: Problem, inputs: Tensor, entries: Any, **keywords: Any) -> Comparison:
+    """``compare`` in a setting."""
+    return compare(
+        problem.model,
+        inputs,
+        entries,
+        training=problem.splits["train"][0][:_N_FOR_WORD_LIST],
+        baselines=problem.baselines,
+        feature_mask=problem.feature_mask,
+        show_progress=False,
+        **keywords,
+    )
+
+
+def agreements(problem: Problem, inputs: Tensor, entry: Any, k: int, *, packed: bool) -> dict:
     """For each input, whether the prediction survives on the top features, and without them."""
-    features = _features(problem, inputs)
-    scores = feature_scores(features, (attributions,), "mean")
-    top = top_features(scores, features.valid, count_for(k, features.valid))
-    variants = {"selected": features.remove(top)[0], "unselected": features.remove(~top)[0]}
-    if packed:
-        order = scores.masked_fill(~top, -torch.inf).argsort(dim=1, descending=True, stable=True)
-        variants["packed"] = inputs.masked_fill(~top, PAD).gather(1, order)
-    classes = problem.predict(inputs)
-    return {name: problem.predict(x) == classes for name, x in variants.items()}
+    chosen = {"selected": metrics.post_hoc_accuracy, "unselected": metrics.unselected_accuracy}
+    chosen |= {"packed": packed_accuracy} if packed else {}
+    found = compared(problem, inputs, {"": entry}, metrics=chosen, k=k)
+    return {name: found.values("", name)[0] for name in chosen}

@@ -31,12 +31,14 @@ class Problem:
         splits: Inputs and labels for ``"train"``, ``"validation"`` and ``"test"``.
         baselines: What a removed element becomes.
         feature_mask: The groups, if features are not single elements.
+        words: For texts, each id's word.
     """
 
     model: nn.Module
     splits: dict[str, Split]
     baselines: float | Tensor = 0
     feature_mask: Tensor | None = None
+    words: tuple[str, ...] = ()
 
     @property
     def is_text(self) -> bool:
@@ -84,7 +86,8 @@ def text(
     splits = _splits(*pairs)
     build = partial(architecture, n_words, int(pairs[0][1].max()) + 1)
     name = f"{corpus}-{architecture.__name__}"
-    return Problem(black_boxes.trained(name, build, *splits["train"], epochs, rate), splits, PAD)
+    model = black_boxes.trained(name, build, *splits["train"], epochs, rate)
+    return Problem(model, splits, PAD, words=("[PAD]", "[UNK]", *vocabulary))
 
 
 def image(

@@ -28,6 +28,20 @@ class Row:
     mean_fill: bool = False
     learning_rate: float | None = None
 
+    def fit(self, problem: Problem, k: int) -> AmortizedAttribution:
+        """The explainer, fitted on the problem's training rows."""
+        training, labels = problem.splits["train"]
+        return self.build(problem, k).fit(
+            training,
+            labels=labels,  # Only CXPlain reads them.
+            baselines=problem.baselines,
+            feature_mask=problem.feature_mask,
+            max_queries=self.max_queries,
+            epochs=self.epochs,
+            learning_rate=self.learning_rate,
+            show_progress=False,
+        )
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -72,8 +86,8 @@ def _aim(**keywords: Any) -> Builder:
     return _ranker(AIM, **{"random_share": 0, "hard_labels": True, "intercept": False} | keywords)
 
 
-_L2X = _selector(L2X, use_output=False, debias=None)
-_VIBI = _selector(VIBI, use_output=False, debias=None)
+L2X_ORIGINAL = _selector(L2X, use_output=False, debias=None)
+VIBI_ORIGINAL = _selector(VIBI, use_output=False, debias=None)
 _PRETRAINING = _selector(L2X, use_output=True, debias="pretraining")
 _WEIGHTING = _selector(L2X, use_output=True, debias="weighting")
 _CXPLAIN = _ranker(CXPlain)
@@ -86,8 +100,8 @@ SETTINGS = {
         partial(_IMDB, black_boxes.TextCNN),
         10,
         {
-            "L2X": Row(_L2X, 24_000, 2),
-            "VIBI": Row(_VIBI, 24_000, 2),
+            "L2X": Row(L2X_ORIGINAL, 24_000, 2),
+            "VIBI": Row(VIBI_ORIGINAL, 24_000, 2),
             "CXPlain": Row(_CXPLAIN, 80_000, 20),
             "MEED": Row(_meed(), 24_000, 2),
             "Pretraining": Row(_PRETRAINING, 28_000, 2),
@@ -106,8 +120,8 @@ SETTINGS = {
         partial(problems.text, "yelp_reviews", black_boxes.TextCNN, length=200, epochs=6),
         5,
         {
-            "L2X": Row(_L2X, 10_000, 8),
-            "VIBI": Row(_VIBI, 10_000, 8),
+            "L2X": Row(L2X_ORIGINAL, 10_000, 8),
+            "VIBI": Row(VIBI_ORIGINAL, 10_000, 8),
             "CXPlain": Row(_CXPLAIN, 50_000, 20),
             "MEED": Row(_meed(), 14_000, 6),
             "Pretraining": Row(_PRETRAINING, 10_000, 8),
@@ -121,8 +135,8 @@ SETTINGS = {
         partial(problems.image, "mnist", black_boxes.pixel_cnn, (3, 8), epochs=2),
         25,
         {
-            "L2X": Row(_L2X, 9000, 2),
-            "VIBI": Row(_VIBI, 9000, 2),
+            "L2X": Row(L2X_ORIGINAL, 9000, 2),
+            "VIBI": Row(VIBI_ORIGINAL, 9000, 2),
             "CXPlain": Row(_CXPLAIN, 80_000, 20),
             "MEED": Row(_meed(adversary_weight=1e-3), 12_000, 2),
             "Weighting": Row(_WEIGHTING, 14_000, 2, mean_fill=True, learning_rate=6e-4),
@@ -137,8 +151,8 @@ SETTINGS = {
         partial(problems.image, "fashion_mnist", black_boxes.pixel_cnn, (2, 6), epochs=5),
         64,
         {
-            "L2X": Row(_L2X, 9000, 2),
-            "VIBI": Row(_VIBI, 9000, 2),
+            "L2X": Row(L2X_ORIGINAL, 9000, 2),
+            "VIBI": Row(VIBI_ORIGINAL, 9000, 2),
             "MEED": Row(_meed(adversary="wasserstein"), 12_000, 2, learning_rate=6e-4),
             "Pretraining": Row(
                 _selector(L2X, use_output=True, debias="pretraining", temperature=0.2),

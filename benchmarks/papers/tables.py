@@ -6,11 +6,40 @@ from functools import partial
 import numpy as np
 
 from benchmarks.formatting import markdown
-from benchmarks.measuring import read_results
+from benchmarks.measuring import read_results, read_rows
 from benchmarks.papers.measures import N_SAMPLED
 from benchmarks.papers.settings import SETTINGS
 
 _Z = 1.96
+_WORD_COLUMNS = {
+    "purity": ("Purity (%) ↓", 100),
+    "brevity": ("Brevity ↓", 1),
+    "faulty_brevity": ("With the fault", 1),
+    "iou": ("IoU (%) ↑", 100),
+    "positive": ("Positive Δ ↑", 1),
+    "negative": ("Negative Δ ↓", 1),
+    "faithfulness": ("Faithfulness (%) ↑", 100),
+}
+#: AIM's Table 2, in the order of those columns.
+_PUBLISHED_WORDS = {
+    "imdb-gru": {
+        "AIM": (8.2, None, 2.5, 6.1, 7.5, -0.2, 99.6),
+        "L2X": (12.9, None, 2.5, 4.5, 2.9, 2.6, 84.8),
+        "VIBI": (30.9, None, 3.9, 0.6, 0.1, 8.5, 56.8),
+        "Lime": (36.6, None, 7.7, 1.4, 2.3, 5.7, 79.0),
+    },
+    "ag-news": {
+        "AIM": (3.8, None, 3.4, 6.5, 7.1, -1.1, 97.9),
+        "L2X": (6.6, None, 3.9, 6.0, 4.4, 0.3, 90.1),
+        "VIBI": (21.2, None, 4.1, 1.7, 0.0, 3.9, 66.6),
+        "Lime": (29.2, None, 8.8, 3.5, 1.4, 0.6, 86.6),
+    },
+}
+#: Its Table 5: the faithfulness for each class, and the pairwise IoU.
+_PUBLISHED_CLASSES = {
+    "imdb-gru": {"AIM": (98.1, 99.0, 0.4), "Lime": (50.0, 50.5, 15.7)},
+    "ag-news": {"AIM": (73.9, 79.1, 54.6, 84.7, 9.2), "Lime": (22.9, 26.5, 25.0, 26.7, 51.1)},
+}
 
 
 def _per_cent(count: int, n: int) -> str:
@@ -55,6 +84,37 @@ def _curves() -> str:
     )
 
 
+def _beside(name: str, ours: list[float], published: tuple | None) -> list[str]:
+    pairs = zip(ours, published or [None] * len(ours), strict=True)
+    return [name, *(f"{x:.1f}" + ("" if y is None else f" ({y})") for x, y in pairs)]
+
+
+def _words(title: str) -> str:
+    return markdown(
+        ["Method", *(heading for heading, _ in _WORD_COLUMNS.values())],
+        (
+            _beside(
+                name,
+                [unit * row[key] for key, (_, unit) in _WORD_COLUMNS.items()],
+                _PUBLISHED_WORDS[title].get(name),
+            )
+            for name, row in read_rows(f"words_{title}_test").items()
+        ),
+    )
+
+
+def _classes(title: str) -> str:
+    rows = {
+        name: [100 * x for x in (*row["per_class"], row["pairwise_iou"])]
+        for name, row in read_rows(f"words_{title}_test").items()
+        if "per_class" in row
+    }
+    return markdown(
+        ["Method", *(f"Class {c} ↑" for c in range(len(rows["AIM"]) - 1)), "Pairwise IoU ↓"],
+        (_beside(name, row, _PUBLISHED_CLASSES[title].get(name)) for name, row in rows.items()),
+    )
+
+
 def _shortcuts() -> str:
     results = read_results("shortcuts_test")
     del results["machine"]
@@ -79,5 +139,7 @@ def _shortcuts() -> str:
 TABLES: dict[str, Callable[[], str]] = {
     **{title: partial(_setting, title) for title in SETTINGS},
     "aim-curves": _curves,
+    **{f"words-{title}": partial(_words, title) for title in _PUBLISHED_WORDS},
+    **{f"classes-{title}": partial(_classes, title) for title in _PUBLISHED_CLASSES},
     "shortcuts": _shortcuts,
 }

@@ -1,5 +1,34 @@
-"""Checks that need an explainer and a corpus."""
+"""Checks that need a corpus, retraining or a refit."""
 
+from captum_amortized.diagnostics.approximators import (
+    approximator_accuracy,
+    eval_x,
+    unselected_approximator_accuracy,
+)
+from captum_amortized.diagnostics.comparing import compare
+from captum_amortized.diagnostics.comparison import Comparison
+from captum_amortized.diagnostics.corpus import summarize
+from captum_amortized.diagnostics.sanity import data_randomization, model_randomization
+from captum_amortized.diagnostics.selections import class_specificity, mask_probe
 from captum_amortized.diagnostics.stability import Stability, stability
+from captum_amortized.diagnostics.summary import Summary
+from captum_amortized.diagnostics.words import brevity, neighbour_iou, purity
 
-__all__ = ["Stability", "stability"]
+__all__ = [
+    "Comparison",
+    "Stability",
+    "Summary",
+    "approximator_accuracy",
+    "brevity",
+    "class_specificity",
+    "compare",
+    "data_randomization",
+    "eval_x",
+    "mask_probe",
+    "model_randomization",
+    "neighbour_iou",
+    "purity",
+    "stability",
+    "summarize",
+    "unselected_approximator_accuracy",
+]

@@ -1,5 +1,6 @@
 """Does an explanation survive a small change of the text, or of the fit?"""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -10,19 +11,16 @@ from torch import Tensor
 from captum_amortized.base import AmortizedAttribution
 from captum_amortized.errors import check_choice, check_count, check_number
 from captum_amortized.features.core import Features
-from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.features.sources import chunks, read_texts
 from captum_amortized.features.text import batch_features
 from captum_amortized.methods.divergences import between
+from captum_amortized.metrics.perturbations import Substitution
 from captum_amortized.metrics.stability import jensen_shannon, top_k_overlap, total_variation
 from captum_amortized.models.text import TokenizedModel
-from captum_amortized.networks.tokens import nearest_rows
 from captum_amortized.report.judging import judged_targets
 from captum_amortized.training.randomness import seeded
 
 _TEXTS_AT_ONCE = 128
-# What byte-level and SentencePiece tokenizers put at the start of a word.
-_WORD_MARKS = "\u0120\u2581"
 
 
 class Stability(NamedTuple):
@@ -74,7 +72,7 @@ def stability(
         perturb = (
             _Noise(model, check_number("noise", noise, positive=True))
             if against == "noise"
-            else _Substitution(model, check_count("n_words", n_words))
+            else _substitution(model.forward_func, n_words)
         )
     parts = []
     with seeded(check_count("seed", seed, 0)):
@@ -125,22 +123,9 @@ class _Noise:
         return replace(features, args=(*features.args[:2], noisy), row_args=row_args)
 
 
-class _Substitution:
-    def __init__(self, model: TokenizedModel, count: int) -> None:
-        table: Any = model.embedding
-        vocabulary = model.forward_func.tokenizer.get_vocab()  # type: ignore[attr-defined]
-        words = sorted(i for token, i in vocabulary.items() if token.lstrip(_WORD_MARKS).isalpha())
-        self._words, self._count = torch.tensor(words), count
-        self._vectors = table(self._words.to(table.weight.device)).cpu()
-
-    def __call__(self, features: Features) -> Features:
-        ids = features.inputs[0].clone()
-        sizes = features.pool((torch.ones(*ids.shape, 1),), mean=False)[..., 0]
-        whole = (features.spread(sizes)[0] == 1) & torch.isin(ids, self._words)
-        chosen = top_features(torch.rand(ids.shape), whole, count_for(self._count, whole))
-        vectors = self._vectors[torch.searchsorted(self._words, ids[chosen])]
-        ids[chosen] = self._words[nearest_rows(vectors, self._vectors, 1)[:, 0]]
-        return replace(features, inputs=(ids,))
+def _substitution(classifier: Any, n_words: int) -> Callable[[Features], Features]:
+    substitute = Substitution(classifier, n_words)
+    return lambda features: replace(features, inputs=(substitute(features),))
 
 
 def _all_ids(table: Any) -> Tensor:

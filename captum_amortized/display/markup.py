@@ -1,10 +1,10 @@
 """Explanations as HTML, and as coloured terminal text."""
 
-import unicodedata
 from html import escape
 from typing import TYPE_CHECKING
 
 from captum_amortized.display.layout import Piece, caption, lines
+from captum_amortized.display.tables import printable
 
 if TYPE_CHECKING:
     from captum_amortized.display.explanation import Explanation
@@ -30,7 +30,7 @@ def explanation_html(explanation: "Explanation") -> str:
 def explanation_ansi(explanation: "Explanation", *, colour: bool = True) -> str:
     """Terminal text. Without ``colour``, the strongest features stand in brackets."""
     body = ("".join(_piece_ansi(piece, colour) for piece in line) for line in lines(explanation))
-    return "\n".join([_printable(caption(explanation)), *(f"  {line}" for line in body)])
+    return "\n".join([printable(caption(explanation)), *(f"  {line}" for line in body)])
 
 
 def _piece_html(piece: Piece) -> str:
@@ -45,15 +45,10 @@ def _piece_html(piece: Piece) -> str:
 
 
 def _piece_ansi(piece: Piece, colour: bool) -> str:
-    text = _printable(piece.text)
+    text = printable(piece.text)
     if not colour:
         return f"[{text}]" if piece.strength >= 0.5 and (piece.score or 0) > 0 else text
     if piece.strength < 0.15:
         return text
     red, green, blue = (round(255 + (x - 255) * piece.strength * 0.8) for x in piece.colour)
     return f"\x1b[38;2;0;0;0;48;2;{red};{green};{blue}m{text}\x1b[0m"
-
-
-def _printable(text: str) -> str:
-    """Control characters would be commands to a terminal."""
-    return "".join(" " if unicodedata.category(char) == "Cc" else char for char in text)

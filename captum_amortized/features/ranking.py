@@ -1,10 +1,14 @@
 """The one rule for which features are the top ``k``."""
 
+from collections.abc import Iterable
 from fractions import Fraction
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+#: A count, a share, or several.
+Ks = int | float | Iterable[int | float]
 
 
 def check_k(k: object, *, allow_zero: bool = False) -> int | float:
@@ -18,6 +22,15 @@ def check_k(k: object, *, allow_zero: bool = False) -> int | float:
         f"k must be {lowest}: an int is a count of features, and a float of at most 1.0 is a "
         f"share of each example's features; got {k!r}."
     )
+
+
+def check_ks(ks: Ks) -> list[int | float]:
+    """One or more values of ``k``, each of which may be 0."""
+    listed = ks.tolist() if hasattr(ks, "tolist") else ks
+    values = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not values:
+        raise ValueError("k must hold at least one count or share.")
+    return [check_k(k, allow_zero=True) for k in values]
 
 
 def count_for(k: int | float, valid: Tensor) -> Tensor:

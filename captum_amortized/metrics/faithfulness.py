@@ -1,15 +1,17 @@
 """Does the model behave as the attributions say, when features are taken away?"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor
 
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
-from captum_amortized.metrics.removal import remove_and_ask
+from captum_amortized.metrics.interface import Keywords, direction
+from captum_amortized.metrics.removal import Experiment, Outcome
 from captum_amortized.models.targets import Target
 
 
+@direction(higher_is_better=True)
 def comprehensiveness(
     forward_func: Callable[..., Any],
     inputs: TensorOrTuple,
@@ -48,9 +50,10 @@ def comprehensiveness(
     Returns:
         One value per example.
     """
-    return remove_and_ask(**locals(), keep_top=False).drop()
+    return _outcome(**locals(), keep_top=False).drop()
 
 
+@direction(higher_is_better=False)
 def sufficiency(
     forward_func: Callable[..., Any],
     inputs: TensorOrTuple,
@@ -70,9 +73,10 @@ def sufficiency(
     Lower is better, and it can be negative. This is the definition of ERASER (DeYoung et al.,
     2020). The arguments are those of :func:`comprehensiveness`.
     """
-    return remove_and_ask(**locals(), keep_top=True).drop()
+    return _outcome(**locals(), keep_top=True).drop()
 
 
+@direction(higher_is_better=True)
 def post_hoc_accuracy(
     forward_func: Callable[..., Any],
     inputs: TensorOrTuple,
@@ -89,8 +93,66 @@ def post_hoc_accuracy(
 ) -> Tensor:
     """1 where the model predicts the target from the top features alone, and otherwise 0.
 
-    Higher is better. With the default target its mean is the measure of Chen et al. (2018).
+    Higher is better. With the default target its mean is the measure of Chen et al. (2018),
+    MEED's FS-M and AIM's faithfulness.
     For a multi-label model it is 1 where the decision on the target label is unchanged.
     Regression is refused. The arguments are those of :func:`comprehensiveness`.
     """
-    return remove_and_ask(**locals(), keep_top=True).agreement()
+    return _outcome(**locals(), keep_top=True).agreement()
+
+
+@direction(higher_is_better=False)
+def unselected_accuracy(
+    forward_func: Callable[..., Any],
+    inputs: TensorOrTuple,
+    attributions: TensorOrTuple,
+    *,
+    k: int | float = 0.2,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """1 where the model still predicts the target without the top features, and otherwise 0.
+
+    Lower is better. This is MEED's FU-M, the counterpart of :func:`post_hoc_accuracy`.
+    The arguments are those of :func:`comprehensiveness`.
+    """
+    return _outcome(forward_func, inputs, attributions, k, False, **keywords).agreement()
+
+
+@direction(higher_is_better=True)
+def positive_delta_log_odds(
+    forward_func: Callable[..., Any],
+    inputs: TensorOrTuple,
+    attributions: TensorOrTuple,
+    *,
+    k: int | float = 0.2,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """:func:`comprehensiveness` in log-odds, which go on falling where a probability cannot.
+
+    Higher is better. A probability of exactly 0 or 1 is taken to be 1e-7 away from it.
+    """
+    return _outcome(forward_func, inputs, attributions, k, False, **keywords).log_odds_drop()
+
+
+@direction(higher_is_better=False)
+def negative_delta_log_odds(
+    forward_func: Callable[..., Any],
+    inputs: TensorOrTuple,
+    attributions: TensorOrTuple,
+    *,
+    k: int | float = 0.2,
+    **keywords: Unpack[Keywords],
+) -> Tensor:
+    """:func:`sufficiency` in log-odds. Lower is better."""
+    return _outcome(forward_func, inputs, attributions, k, True, **keywords).log_odds_drop()
+
+
+def _outcome(
+    forward_func: Callable[..., Any],
+    inputs: TensorOrTuple,
+    attributions: TensorOrTuple,
+    k: int | float,
+    keep_top: bool,
+    **keywords: Unpack[Keywords],
+) -> Outcome:
+    return Experiment(forward_func, inputs, attributions, **keywords).outcome(k, keep_top=keep_top)

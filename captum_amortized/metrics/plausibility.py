@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from captum_amortized.errors import check_choice, check_number
+from captum_amortized.metrics.interface import direction
 
 
 class Match(NamedTuple):
@@ -18,6 +19,7 @@ class Match(NamedTuple):
     f1: float
 
 
+@direction(higher_is_better=True)
 def token_f1(
     rationales: Iterable[Any], annotations: Iterable[Any], *, average: str = "macro"
 ) -> Match:
@@ -37,6 +39,7 @@ def token_f1(
     return Match(*(float(x.mean()) for x in (precision, recall, _f1(precision, recall))))
 
 
+@direction(higher_is_better=True)
 def iou_f1(
     rationales: Iterable[Any],
     annotations: Iterable[Any],
@@ -64,6 +67,7 @@ def iou_f1(
     return Match(float(precision), float(recall), float(_f1(precision, recall)))
 
 
+@direction(higher_is_better=True)
 def auprc(scores: Iterable[Any], annotations: Iterable[Any]) -> Tensor:
     """The trapezoidal area under each document's precision-recall curve. Higher is better.
 

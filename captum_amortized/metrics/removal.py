@@ -11,7 +11,7 @@ from torch import Tensor
 from captum_amortized.errors import check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_inputs
 from captum_amortized.features.core import Features, Tensors
-from captum_amortized.features.ranking import check_k, count_for, top_features
+from captum_amortized.features.ranking import Ks, check_k, check_ks, count_for, top_features
 from captum_amortized.models.oracle import run_model
 from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
 from captum_amortized.models.targets import Target, resolve_target
@@ -32,8 +32,15 @@ class Outcome:
     def drop(self) -> Tensor:
         """The fall in the target's probability; for regression, the size of the output's change."""
         change = self.outputs.probabilities(self.before) - self.outputs.probabilities(self.after)
-        change = self._of_target(change)
-        return change.abs() if self.outputs.is_regression else change
+        return self._as_fall(change)
+
+    def log_odds_drop(self) -> Tensor:
+        """The same in log-odds."""
+        return self._as_fall(self.outputs.log_odds(self.before) - self.outputs.log_odds(self.after))
+
+    def probability(self) -> Tensor:
+        """The target's probability afterwards; for regression, the output."""
+        return self._of_target(self.outputs.probabilities(self.after))
 
     def agreement(self) -> Tensor:
         """1 where the model now predicts the target; per label, where its decision is unchanged."""
@@ -46,57 +53,106 @@ class Outcome:
             return (self.after.argmax(dim=1) == self.targets).float()
         return self._of_target((self.before > 0) == (self.after > 0)).float()
 
+    def decides_for_target(self) -> Tensor:
+        """The same, but a label must now be predicted, whether or not it was before."""
+        if self.outputs.kind == "multilabel":
+            return self._of_target(self.after > 0).float()
+        return self.agreement()
+
+    def _as_fall(self, changes: Tensor) -> Tensor:
+        change = self._of_target(changes)
+        return change.abs() if self.outputs.is_regression else change
+
     def _of_target(self, values: Tensor) -> Tensor:
         return values.gather(1, self.targets[:, None])[:, 0]
 
 
-def remove_and_ask(
-    forward_func: Callable[..., Any],
-    inputs: TensorOrTuple,
-    attributions: TensorOrTuple,
-    *,
-    keep_top: bool,
-    k: int | float,
-    baselines: Baselines,
-    target: Target,
-    additional_forward_args: object,
-    feature_mask: TensorOrTuple | None,
-    reduce: str,
-    output: str | None,
-    max_examples_per_batch: int | None,
-) -> Outcome:
-    """Run the model on the inputs, and on their top ``k`` features alone or on all the others."""
-    k = check_k(k, allow_zero=True)
-    check_choice("reduce", reduce, ("mean", "sum"))
-    check_choice("output", output, (None, *OUTPUT_KINDS))
-    if max_examples_per_batch is not None:
-        check_count("max_examples_per_batch", max_examples_per_batch)
-    model = wrap_model(forward_func)
-    features = model.features(
-        format_inputs(inputs), baselines, additional_forward_args, feature_mask
-    )
-    scores = feature_scores(features, format_inputs(attributions, "attributions"), reduce)
-    top = top_features(scores, features.valid, count_for(k, features.valid))
+class Experiment:
+    """A model, some inputs, and a ranking of their features. The arguments are a metric's.
 
-    before = run_model(model, features, max_rows=max_examples_per_batch)
-    after = run_model(model, features, top if keep_top else ~top, max_rows=max_examples_per_batch)
-    seen = torch.cat([before, after.reshape(before.shape)])
-    outputs = OutputSpace.infer(seen, output or model.output_kind, model.output_names)
-    is_guess = not (output or model.output_kind) and outputs.kind == "probabilities"
-    if is_guess and outputs.is_single and len(seen) < _ENOUGH_TO_TELL:
-        warnings.warn(
-            "The model's single output lies between 0 and 1 for these few inputs, so it is taken "
-            "for a probability. Pass output='probabilities' or 'logits' to say which it is.",
-            stacklevel=3,
+    Attributes:
+        model: The model.
+        features: The inputs.
+        scores: ``(B, d)``, one for each feature.
+    """
+
+    def __init__(
+        self,
+        forward_func: Callable[..., Any],
+        inputs: TensorOrTuple,
+        attributions: TensorOrTuple,
+        *,
+        baselines: Baselines = None,
+        target: Target = None,
+        additional_forward_args: object = None,
+        feature_mask: TensorOrTuple | None = None,
+        reduce: str = "mean",
+        output: str | None = None,
+        max_examples_per_batch: int | None = None,
+    ) -> None:
+        check_choice("output", output, (None, *OUTPUT_KINDS))
+        if max_examples_per_batch is not None:
+            check_count("max_examples_per_batch", max_examples_per_batch)
+        self.model = wrap_model(forward_func)
+        self.features = self.model.features(
+            format_inputs(inputs), baselines, additional_forward_args, feature_mask
         )
-    before, after = outputs.to_logits(before), outputs.to_logits(after)
-    targets = resolve_target(target, len(features), outputs)
-    targets = outputs.predicted(before) if targets is None else targets.to(before.device)
-    return Outcome(outputs, before, after, targets)
+        self.scores = feature_scores(
+            self.features, format_inputs(attributions, "attributions"), reduce
+        )
+        self.max_rows, self._target = max_examples_per_batch, target
+        self._kind = output or self.model.output_kind
+
+    def top(self, k: int | float) -> Tensor:
+        """``(B, d)``, true for each example's top ``k`` features."""
+        valid = self.features.valid
+        return top_features(self.scores, valid, count_for(check_k(k, allow_zero=True), valid))
+
+    def unchanged(self) -> Outcome:
+        """The outcome of removing nothing."""
+        return self.outcome(0, keep_top=False)
+
+    def outcome(self, k: int | float, *, keep_top: bool) -> Outcome:
+        """What the model makes of the top ``k`` features alone, or of all the others."""
+        return self.outcomes([k], keep_top=keep_top)[0]
+
+    def outcomes(self, ks: Ks, *, keep_top: bool) -> list[Outcome]:
+        """The same for several values of ``k``. No input is asked about twice."""
+        valid = self.features.valid
+        counts = torch.stack([count_for(k, valid) for k in check_ks(ks)])
+        whole = valid.sum(dim=1) if keep_top else torch.zeros_like(counts[0])
+        places = torch.arange(len(valid), device=valid.device).repeat(len(counts), 1)
+        raw = run_model(self.model, self.features, max_rows=self.max_rows)
+        if (changed := counts != whole).any():
+            questions = torch.stack([places[changed], counts[changed]])
+            (rows, sizes), answers = questions.unique(dim=1, return_inverse=True)
+            top = top_features(self.scores[rows], valid[rows], sizes)
+            keep = top if keep_top else ~top
+            masked = run_model(self.model, self.features, keep, rows, max_rows=self.max_rows)
+            places[changed] = len(raw) + answers
+            raw = torch.cat([raw, masked.reshape(len(masked), *raw.shape[1:])])
+        outputs = self._meaning(raw)
+        logits = outputs.to_logits(raw)
+        before = logits[: len(valid)]
+        targets = resolve_target(self._target, len(valid), outputs)
+        targets = outputs.predicted(before) if targets is None else targets.to(before.device)
+        return [Outcome(outputs, before, after, targets) for after in logits[places]]
+
+    def _meaning(self, raw: Tensor) -> OutputSpace:
+        outputs = OutputSpace.infer(raw, self._kind, self.model.output_names)
+        is_guess = not self._kind and outputs.kind == "probabilities"
+        if is_guess and outputs.is_single and len(raw) < _ENOUGH_TO_TELL:
+            warnings.warn(
+                "The model's single output lies between 0 and 1 for these few inputs, so it is "
+                "taken for a probability. Pass output='probabilities' or 'logits' to say which.",
+                stacklevel=6,
+            )
+        return outputs
 
 
 def feature_scores(features: Features, attributions: Tensors, reduce: str) -> Tensor:
     """One score per feature from one per element. A trailing embedding dimension is summed."""
+    check_choice("reduce", reduce, ("mean", "sum"))
     wanted = [tuple(x.shape) for x in features.inputs]
     found = [tuple(x.shape) for x in attributions]
     if len(found) != len(wanted) or any(

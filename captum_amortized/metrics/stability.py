@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from captum_amortized.features.ranking import check_k, count_for, top_features
+from captum_amortized.metrics.interface import direction
 
 _TINY = 1e-10
 
 
+@direction(higher_is_better=False)
 def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
     """The Jensen-Shannon divergence in nats, from 0 to ln 2. Lower is more alike.
 
@@ -21,12 +23,14 @@ def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
     return (next(halves) + next(halves)).sum(dim=-1).clamp(min=0) / 2
 
 
+@direction(higher_is_better=False)
 def total_variation(first: Tensor, second: Tensor) -> Tensor:
     """Half the sum of absolute differences between distributions, from 0 to 1. Lower is closer."""
     _check_shapes(first, second)
     return (first - second).abs().sum(dim=-1) / 2
 
 
+@direction(higher_is_better=True)
 def top_k_overlap(
     first: Tensor, second: Tensor, *, k: int | float = 0.2, valid: Tensor | None = None
 ) -> Tensor:

@@ -4,8 +4,9 @@ import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
+import torch
 from torch import nn
 
 
@@ -50,3 +51,10 @@ def evaluating(roots: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def differentiable(roots: list[nn.Module]) -> AbstractContextManager[object]:
+    """Recurrent layers in evaluation mode have no backward pass under cuDNN."""
+    layers = (m for root in roots for m in root.modules() if isinstance(m, nn.RNNBase))
+    on_gpu = any(next(layer.parameters()).is_cuda for layer in layers)
+    return torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()

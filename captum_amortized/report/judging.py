@@ -1,5 +1,6 @@
 """Putting an explainer's rankings to the explained model, beside random ones."""
 
+import time
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,13 +11,15 @@ from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.metrics.removal import Outcome
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.report.probe import MaskProbeResult, probe_masks
 from captum_amortized.report.report import Quality, Report
 
-#: The prediction, the empty input at worst, and keeping and removing for both rankings.
+#: The prediction; the empty input, or a word list's removal; and both tests of two rankings.
 QUERIES_PER_JUDGED_EXAMPLE = 6
 
 _FEWEST_PER_CLASS = 5
 _FEWEST_FOR_COLLAPSE = 10
+_FEWEST_FOR_PROBE = 20
 _COLLAPSED_SHARE = 0.95
 _ONE_SIDED_95 = 1.645
 
@@ -65,19 +68,39 @@ def run_trial(
     return Trial(top, kept, removed)
 
 
+def removal_drop(
+    oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
+) -> float:
+    """A classifier's mean comprehensiveness alone, at one query per example."""
+    top = top_features(scores, features.valid, count_for(k, features.valid))
+    targets = oracle.outputs.predicted(logits)
+    return float(
+        Outcome(oracle.outputs, logits, oracle.predict(features, ~top), targets).drop().mean()
+    )
+
+
 def judge(
     method: str, oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
 ) -> Report:
     """The quality part of a report. What it cost is for the caller to fill in."""
     noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
+    started = time.perf_counter()
     ours, random = (run_trial(oracle, features, logits, x, k) for x in (scores, noise))
+    seconds = time.perf_counter() - started
 
     def quality(rows: Tensor) -> Quality:
         return replace(ours.quality(rows), random=random.quality(rows))
 
     targets, labels = ours.kept.targets, oracle.outputs.labels
     counts = targets.bincount(minlength=len(labels)).tolist()
-    doubts = (_no_better_than_random(ours, random), _collapse(ours.top, features.valid))
+    probe = None
+    if len(targets) >= _FEWEST_FOR_PROBE and not oracle.outputs.is_regression:
+        probe = probe_masks(ours.top, features.valid, targets)
+    doubts = (
+        _no_better_than_random(ours, random),
+        _code(probe, ours),
+        _collapse(ours.top, features.valid),
+    )
     return Report(
         **vars(quality(torch.ones_like(targets, dtype=torch.bool))),
         method=method,
@@ -88,6 +111,9 @@ def judge(
             labels[c] for c, count in enumerate(counts) if count < _FEWEST_PER_CLASS
         ),
         warnings=tuple(filter(None, doubts)),
+        mask_accuracy=None if probe is None else probe.accuracy,
+        majority=None if probe is None else probe.majority,
+        seconds_per_query=seconds / (4 * len(features)),
     )
 
 
@@ -98,6 +124,17 @@ def _no_better_than_random(ours: Trial, random: Trial) -> str | None:
     return (
         f"The explainer does not clearly beat a random ranking on the {len(gains)} inputs it was "
         "judged on. Try more inputs, a larger max_queries, coarser features, or another method."
+    )
+
+
+def _code(probe: MaskProbeResult | None, ours: Trial) -> str | None:
+    """Classes may truly depend on different places, but then the model can read those too."""
+    if probe is None or not probe.is_flagged or probe.accuracy <= ours.kept.agreement().mean():
+        return None
+    return (
+        "The positions that the explainer picks tell the class better than the features at those "
+        "positions do, so they may be a code for it. Try debias='pretraining' where the method has "
+        "it, or an additive method such as FastSHAP."
     )
 
 

@@ -1,10 +1,16 @@
 """The record of how well an explainer did, and its printed form."""
 
+import math
 import textwrap
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from captum_amortized.display.tables import text_table
+from captum_amortized.errors import check_number
+
 _MOST_CLASSES_SHOWN = 12
+_PEER_QUERIES = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +50,13 @@ class Report(Quality):
         warnings: Reasons for distrust.
         agreement: For a method that predicts too, the share of its decisions that are right.
         agrees_with: What they were compared with: ``"model"`` or ``"labels"``.
+        mask_accuracy: How often a probe tells the predicted class from the positions of the top
+            features alone. Well above ``majority``, the positions may be a code for the class.
+        majority: The share of the commonest predicted class.
+        word_list: For a fit on texts, the comprehensiveness of one fixed list of words for each
+            class. An explainer that does no better has learned nothing about context.
+        seconds_per_query: The model's time for one input with features removed.
+        seconds_per_explanation: The explainer's time for one input, with the prediction.
     """
 
     method: str
@@ -59,6 +72,24 @@ class Report(Quality):
     warnings: tuple[str, ...] = ()
     agreement: float | None = None
     agrees_with: str | None = None
+    mask_accuracy: float | None = None
+    majority: float | None = None
+    word_list: float | None = None
+    seconds_per_query: float = field(default=0.0, compare=False)
+    seconds_per_explanation: float = field(default=0.0, compare=False)
+
+    def break_even(self, queries_per_input: int = _PEER_QUERIES) -> float:
+        """After how many explanations the fit has paid for its time; infinite if it never does.
+
+        Args:
+            queries_per_input: The model calls of the per-input method that it is set against,
+                such as Lime's ``n_samples``. That method's other work is taken to be free.
+        """
+        if not self.n_trained:
+            raise ValueError("Only a fit has a break-even: call this on explainer.report.")
+        queries = check_number("queries_per_input", queries_per_input)
+        saving = queries * self.seconds_per_query - self.seconds_per_explanation
+        return math.ceil(self.seconds / saving) if saving > 0 else math.inf
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
@@ -80,13 +111,14 @@ class Report(Quality):
         source = "held-out " if self.n_trained else ""
         lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {kept} features", ""]
         lines += [*self._table(), "", f"Model outputs: {self.output}."]
-        if self.agreement is not None:
-            lines.append(
-                f"Its predictions agree with the {self.agrees_with}: {self.agreement:.1%}."
-            )
+        lines += self._checks()
         cost = f"{self.queries:,} model queries in {self.seconds:.1f} s."
         trained = f"Trained on {self.n_trained:,} of {self.n_inputs:,} inputs: "
         lines.append(trained + cost if self.n_trained else cost)
+        if self.n_trained and math.isfinite(count := self.break_even()):
+            lines.append(
+                f"Beside Lime with {_PEER_QUERIES} samples, that pays after {count:,} explanations."
+            )
         notes = [f"Warning: {warning}" for warning in self.warnings]
         if self.n_truncated:
             notes.insert(0, f"Truncated to fit the model: {self.n_truncated:,} inputs.")
@@ -95,6 +127,17 @@ class Report(Quality):
             more = f" and {len(self.rare_classes) - 50} more" if len(self.rare_classes) > 50 else ""
             notes.insert(0, f"Too few examples to judge: {shown}{more}.")
         return "\n".join(lines + [textwrap.fill(note, 88) for note in notes])
+
+    def _checks(self) -> Iterator[str]:
+        if self.agreement is not None:
+            yield f"Its predictions agree with the {self.agrees_with}: {self.agreement:.1%}."
+        if self.word_list is not None:
+            yield f"A fixed word list for each class has comprehensiveness {self.word_list:.2f}."
+        if self.mask_accuracy is not None:
+            yield (
+                f"The top positions alone tell the class for {self.mask_accuracy:.0%}; "
+                f"the commonest class has {self.majority:.0%}."
+            )
 
     def _table(self) -> list[str]:
         rows: list[tuple[str, Quality]] = [("all", self)]
@@ -117,10 +160,7 @@ class Report(Quality):
                 for label, quality in rows
             ),
         ]
-        first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-        return [
-            "   ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells
-        ]
+        return text_table(cells)
 
 
 def _beside_random(quality: Quality, name: str) -> str:

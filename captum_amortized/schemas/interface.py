@@ -22,13 +22,13 @@ class Context:
     feature_mask: TensorOrTuple | None = None
     additional_forward_args: object = None
 
-    def for_other_rows(self, size: int) -> "Context":
+    def for_other_rows(self, size: int, name: str = "validation") -> "Context":
         """What a context for ``size`` examples says about any others, beyond the schema."""
         args, per_row = format_args(self.additional_forward_args, size)
         if any(per_row):
             raise ValueError(
-                "validation cannot share additional_forward_args that hold one row per input. "
-                "Fit without it, and then call evaluate() with the validation inputs' own."
+                f"{name} cannot share additional_forward_args that hold one row per input. Fit "
+                "with the training inputs' own, and then pass the others' to evaluate or compare."
             )
         return Context(additional_forward_args=args or None)
 

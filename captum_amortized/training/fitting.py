@@ -9,9 +9,8 @@ import torch
 from captum_amortized.models.oracle import Oracle, run_model
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import draw_blueprint
-from captum_amortized.report.judging import (
-    QUERIES_PER_JUDGED_EXAMPLE,
-)
+from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE, removal_drop
+from captum_amortized.report.word_list import WordList, has_words
 from captum_amortized.state import Fingerprint, FittedState
 from captum_amortized.training import preflight
 from captum_amortized.training.budget import Budget
@@ -41,18 +40,27 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
         )
     # Read before training, so that a fault on these inputs does not wait until the end.
     oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
+    reading_started = time.perf_counter()
     cache = QueryCache(features, Reading.of(features, oracle, layers), None, oracle, layers)
+    reading_each = (time.perf_counter() - reading_started) / len(features)
     stopping, pool = pool.split(budget.n_stopping(len(pool)))
     judging = (QUERIES_PER_JUDGED_EXAMPLE - 1) * len(reported)
     limit = budget.max_queries - judging - budget.stopping_queries(len(stopping))
-    trained = _train(method, state, budget, schedule, pool, stopping, limit)
+    trained, learned = _train(method, state, budget, schedule, pool, stopping, limit)
 
     with counting(oracle, "Measuring", judging, schedule):
         report = measure_cached(method, oracle, cache, schedule.batch_size)
+        if has_words(oracle, features) and oracle.queries + len(features) <= budget.max_queries:
+            logits, predicted = cache.reading.outputs, oracle.outputs.predicted
+            words = WordList(learned.features, predicted(learned.reading.outputs), oracle.outputs)
+            scores = words.scores(features, predicted(logits))
+            drop = removal_drop(oracle, features, logits, scores, method.report_k)
+            report = replace(report, word_list=drop)
     state.report = replace(
         report,
         queries=oracle.queries,
         seconds=time.perf_counter() - started,
+        seconds_per_explanation=reading_each + report.seconds_per_explanation,
         n_inputs=material.corpus.size,
         n_trained=len(trained),
         n_truncated=sum(int(part.truncated.sum()) for part in (trained, stopping, reported)),
@@ -104,8 +112,8 @@ def _train(
     pool: Examples,
     stopping: Examples,
     query_limit: int,
-) -> Examples:
-    """Fill the caches and run the loop. Returns the examples that were trained on."""
+) -> tuple[Examples, QueryCache]:
+    """Fill the caches and run the loop. Returns the examples trained on, and their cache."""
     oracle, layers, recipe = state.oracle, state.blueprint.layers, method.recipe()
     masks_each = budget.queries_each
     queries = query_limit - oracle.queries - preflight.N_CHECKED - len(stopping) * (1 + masks_each)
@@ -125,4 +133,4 @@ def _train(
 
     rounds = ask_masks(recipe.queries, oracle, budget, schedule, cache, held_cache, query_limit)
     train_stages(method, state, cache, held_cache, schedule, rounds)
-    return trained
+    return trained, cache

@@ -57,6 +57,7 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
         predict=True,
     )
     assert scored.logits is not None
+    scoring = time.perf_counter() - started
     if is_own and examples.labels is not None:
         agreement.add(scored.logits, oracle.outputs.from_labels(examples.labels))
     report = judge(
@@ -66,6 +67,7 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
         agreement.noted_in(report, "labels" if is_own else "model"),
         queries=oracle.queries - queries_before,
         seconds=time.perf_counter() - started,
+        seconds_per_explanation=scoring / len(features),
         n_truncated=int(examples.truncated.sum()),
     )
 
@@ -73,10 +75,11 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
 def measure_cached(method: Method, oracle: Oracle, cache: QueryCache, size: int) -> Report:
     """The quality part of a report, for examples that the model has read already."""
     agreement = _Agreement(method, oracle.outputs)
+    started = time.perf_counter()
     scores = judged_scores(agreement.score, oracle, cache, size)
-    logits = cache.reading.outputs
+    logits, each = cache.reading.outputs, (time.perf_counter() - started) / len(cache)
     report = judge(method.get_name(), oracle, cache.features, logits, scores, method.report_k)
-    return agreement.noted_in(report, "model")
+    return replace(agreement.noted_in(report, "model"), seconds_per_explanation=each)
 
 
 def judged_scores(

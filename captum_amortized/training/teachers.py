@@ -4,7 +4,6 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,14 +14,17 @@ from torch import Tensor, nn
 
 from captum_amortized.metrics.removal import feature_scores
 from captum_amortized.models.batch import Batch
-from captum_amortized.models.modules import evaluating, modules_behind
+from captum_amortized.models.modules import differentiable, evaluating, modules_behind
 from captum_amortized.models.oracle import Oracle, OutOfQueries
 from captum_amortized.models.outputs import OutputSpace
 
 #: An instance, or a class or function that makes one from a forward function.
 CaptumMethod = attr.Attribution | Callable[..., attr.Attribution]
 
-_CHEAP_SETTINGS: tuple[tuple[Any, str, int], ...] = (
+#: Defaults: kinds of method, a keyword of theirs, and its value.
+Settings = tuple[tuple[Any, str, int], ...]
+
+_CHEAP_SETTINGS: Settings = (
     (attr.Lime, "n_samples", 16),
     (attr.ShapleyValueSampling | attr.GradientShap, "n_samples", 1),
     (attr.IntegratedGradients | attr.LayerIntegratedGradients, "n_steps", 8),
@@ -45,15 +47,22 @@ def check_teacher(keyword: str, method: object, options: object) -> None:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"{keyword}_options must be a dict of keywords; got {options!r:.80}.")
     if clash := [name for name in _OURS_TO_GIVE if name in (options or {})]:
-        raise ValueError(f"{keyword}_options cannot hold {clash[0]!r}, which comes from fit().")
+        raise ValueError(
+            f"{keyword}_options cannot hold {clash[0]!r}, which comes with the inputs."
+        )
 
 
 class Teacher:
     """A Captum method as a function from a batch and ``(B,)`` classes to ``(B, d)`` scores."""
 
     def __init__(
-        self, keyword: str, method: CaptumMethod, options: Mapping[str, Any] | None
+        self,
+        keyword: str,
+        method: CaptumMethod,
+        options: Mapping[str, Any] | None,
+        settings: Settings = _CHEAP_SETTINGS,
     ) -> None:
+        self._settings = settings
         self._keyword, self._method, self._options = keyword, method, dict(options or {})
 
     def __call__(self, batch: Batch, classes: Tensor) -> Tensor:
@@ -65,7 +74,7 @@ class Teacher:
             raise
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(
-                f"The {self._keyword} failed: {error}\nIt must work on the explainer's own model "
+                f"The {self._keyword} failed: {error}\nIt must work on the explained model "
                 "and inputs. Gradients need a differentiable model, and for ids a layer method, "
                 "as in lambda f: LayerIntegratedGradients(f, model.embedding)."
             ) from error
@@ -100,7 +109,9 @@ class Teacher:
     def _on_switches(self, method: attr.Attribution, one: Batch, target: int) -> Tensor:
         """Show a perturbation method one switch per feature, so that it follows our removal."""
         if "baselines" in self._options:
-            raise ValueError("it removes features as the explainer does; give baselines to fit().")
+            raise ValueError(
+                "it removes features as the explainer does; give baselines with the inputs."
+            )
         switches = one.valid[one.valid][None].float()
         found = method.attribute(switches, target=target, **self._keywords(method))
         return torch.zeros_like(one.valid, dtype=found.dtype).masked_scatter(one.valid, found)
@@ -129,7 +140,7 @@ class Teacher:
         tokens = float(oracle.model.costs(features).float().mean())
         before = oracle.queries
         roots = modules_behind(method.forward_func) + oracle.model.modules
-        with evaluating(roots), _differentiable(roots):
+        with evaluating(roots), differentiable(roots):
             found = _counted(
                 method, oracle, tokens * (1 if perturbs else _BACKWARD_COST)
             ).attribute(
@@ -153,12 +164,12 @@ class Teacher:
         accepted = _parameters(method)
         if unknown := sorted(set(self._options) - accepted):
             raise TypeError(f"{type(method).__name__}.attribute() takes no {unknown[0]!r}.")
-        cheap = {
+        defaults = {
             name: value
-            for kind, name, value in _CHEAP_SETTINGS
+            for kind, name, value in self._settings
             if isinstance(_inner(method), kind) and name in accepted
         }
-        return cheap | self._options
+        return defaults | self._options
 
 
 class _LogOdds(nn.Module):
@@ -179,13 +190,6 @@ def _switched(one: Batch, switches: Tensor) -> Tensor:
     rows = torch.zeros(len(switches), dtype=torch.long)
     logits = one.oracle.predict(one.features, keep.masked_scatter(keep, switches != 0), rows)
     return one.oracle.outputs.log_odds(logits)
-
-
-def _differentiable(roots: list[nn.Module]) -> AbstractContextManager[object]:
-    """Recurrent layers in evaluation mode have no backward pass under cuDNN."""
-    layers = (m for root in roots for m in root.modules() if isinstance(m, nn.RNNBase))
-    on_gpu = any(next(layer.parameters()).is_cuda for layer in layers)
-    return torch.backends.cudnn.flags(enabled=False) if on_gpu else nullcontext()
 
 
 def _inner(method: attr.Attribution) -> attr.Attribution:

@@ -1,0 +1,208 @@
+"""The result of a comparison: its figures, with their intervals, as tables."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captum_amortized.diagnostics import plots
+from captum_amortized.diagnostics.case import Case
+from captum_amortized.diagnostics.contestants import Run
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.display.tables import Cells, html_table, printable, text_table
+from captum_amortized.errors import check_choice
+from captum_amortized.metrics.curves import TENTHS, deletion_curve, insertion_curve
+
+if TYPE_CHECKING:
+    import pandas
+    from matplotlib.axes import Axes
+
+_N_RESAMPLES = 2000
+_DRAWS_AT_ONCE = 2**22
+_METRICS_PER_TERMINAL_TABLE = 3
+_ARROWS = {True: " ↑", False: " ↓", None: ""}
+
+
+class Interval(NamedTuple):
+    """A mean, and the ends of its 95% bootstrap interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One method's runs, and for each metric their ``(seeds, N)`` values."""
+
+    runs: list[Run]
+    values: dict[str, np.ndarray]
+
+
+class Comparison:
+    """What :func:`compare` found. Print it, or let a notebook show it.
+
+    Intervals come from resampling the inputs, alike for all methods, and each method's seeds.
+
+    Attributes:
+        methods: The methods' names.
+        metrics: The metrics' names.
+        reference: The method that the others are compared with.
+    """
+
+    def __init__(
+        self,
+        case: Case,
+        entries: dict[str, Entry],
+        directions: dict[str, bool | None],
+        k: int | float,
+        reference: str,
+    ) -> None:
+        self._case, self._entries, self._directions, self._k = case, entries, directions, k
+        self.methods, self.metrics, self.reference = tuple(entries), tuple(directions), reference
+        self._curves: dict[str, tuple[Tensor, Tensor]] = {}
+        self._means = {
+            (method, metric): _resampled_means(values, index)
+            for index, (method, entry) in enumerate(entries.items(), start=1)
+            for metric, values in entry.values.items()
+        }
+
+    def values(self, method: str, metric: str) -> np.ndarray:
+        """``(seeds, inputs)`` values. A method that draws no random numbers has one row."""
+        check_choice("metric", metric, self.metrics)
+        return self._entry(method).values[metric]
+
+    def interval(self, method: str, metric: str, *, less: str | None = None) -> Interval:
+        """A method's mean; with ``less``, its paired difference from that other method's."""
+        mean, means = self.values(method, metric).mean(), self._means[method, metric]
+        if less is not None:
+            mean, means = mean - self.values(less, metric).mean(), means - self._means[less, metric]
+        return Interval(float(mean), *np.percentile(means, [2.5, 97.5]).tolist())
+
+    def cost(self, method: str) -> dict[str, float]:
+        """Means over the seeds, and NaN where they are not known.
+
+        ``queries``, ``seconds`` and ``predictions`` are per input, the last being the time in
+        batched predictions. A query with a backward pass counts once. ``fit_queries`` and
+        ``fit_seconds`` are totals.
+        """
+        runs, size = self._entry(method).runs, len(self._case.features)
+        names = ("queries", "seconds", "fit_queries", "fit_seconds")
+        queries, seconds, *fit = (float(np.mean([getattr(r, x) for r in runs])) for x in names)
+        each = {"queries": queries / size, "seconds": seconds / size}
+        fits = dict(zip(names[2:], fit, strict=True))
+        return each | {"predictions": seconds / self._case.seconds} | fits
+
+    def attributions(self, method: str) -> Tensor | tuple[Tensor, ...]:
+        """The first seed's scores in the inputs' shapes, with a group's score on each member."""
+        return self._case.attributions(self._entry(method).runs[0].scores)
+
+    def explanations(self, method: str) -> list[Explanation]:
+        """The first seed's scores, for display, :func:`summarize` and the measures of words."""
+        run = self._entry(method).runs[0]
+        return self._case.explanations(run.scores, run.score_kind)
+
+    def curves(self, method: str) -> tuple[Tensor, Tensor]:
+        """The mean deletion and insertion curves at 0, 10, ... 100% of the features.
+
+        They are measured when first asked for, at about twenty queries per input and seed.
+        """
+        if method not in self._curves:
+            runs = self._entry(method).runs
+            deletion, insertion = (
+                torch.cat([self._case.measure(curve, run.scores) for run in runs]).mean(dim=0).cpu()
+                for curve in (deletion_curve, insertion_curve)
+            )
+            self._curves[method] = deletion, insertion
+        return self._curves[method]
+
+    def to_frame(self) -> "pandas.DataFrame":
+        """A row for each method: means, intervals, differences from the reference, and costs."""
+        import pandas
+
+        rows: list[dict[str, Any]] = [{} for _ in self.methods]
+        for row, method in zip(rows, self.methods, strict=True):
+            for metric in self.metrics:
+                for name, less in ((metric, None), (f"{metric}_difference", self.reference)):
+                    keys = (name, f"{name}_low", f"{name}_high")
+                    row.update(zip(keys, self.interval(method, metric, less=less), strict=True))
+            row.update(self.cost(method), seeds=len(self._entries[method].runs))
+        return pandas.DataFrame(rows, index=pandas.Index(self.methods, name="method"))
+
+    def plot_curves(self) -> "tuple[Axes, Axes]":
+        """Draw every method's deletion and insertion curve."""
+        curves = {method: self.curves(method) for method in self.methods}
+        return plots.curves(TENTHS, curves, regression=self._case.oracle.outputs.is_regression)
+
+    def plot_cost(self, metric: str | None = None, *, ax: "Axes | None" = None) -> "Axes":
+        """Draw a metric, by default the first, against the time per input where that is known."""
+        metric = next(iter(self.metrics), "") if metric is None else metric
+        points = {x: (self.cost(x)["predictions"], self.interval(x, metric)) for x in self.methods}
+        return plots.quality_against_cost(points, self._heading(metric), ax)
+
+    def __repr__(self) -> str:
+        tables = self._tables(_METRICS_PER_TERMINAL_TABLE)
+        return "\n\n".join("\n".join([printable(title), *text_table(x)]) for title, x in tables)
+
+    def _repr_html_(self) -> str:
+        return "".join(html_table(*table) for table in self._tables(len(self.metrics) or 1))
+
+    def _entry(self, method: str) -> Entry:
+        check_choice("method", method, self.methods)
+        return self._entries[method]
+
+    def _heading(self, metric: str) -> str:
+        words = metric.replace("post_hoc", "post-hoc").replace("_", " ")
+        return words + _ARROWS[self._directions[metric]]
+
+    def _tables(self, width: int) -> Iterator[tuple[str, Cells]]:
+        k, seeds = self._k, max(len(entry.runs) for entry in self._entries.values())
+        top = f"top {k}" if isinstance(k, int) else f"top {k * 100:g}% of"
+        about = f"{len(self._case.features):,} inputs, {top} features"
+        about += f", {seeds} seeds" * (seeds > 1)
+        others = [method for method in self.methods if method != self.reference]
+        for title, methods, less, style in (
+            (f"Means and 95% intervals: {about}", self.methods, None, ".2f"),
+            (f"Less {self.reference}'s, paired", others, self.reference, "+.2f"),
+        ):
+            for start in range(0, len(self.metrics) if methods else 0, width):
+                shown = self.metrics[start : start + width]
+                rows = (
+                    [method, *(_shown(self.interval(method, x, less=less), style) for x in shown)]
+                    for method in methods
+                )
+                yield title, [["", *map(self._heading, shown)], *rows]
+        header = ["", "calls/input", "ms/input", "in predictions", "fit calls", "fit s"]
+        yield "Cost", [header, *map(self._cost_row, self.methods)]
+
+    def _cost_row(self, method: str) -> list[str]:
+        cost = self.cost(method)
+        each = (cost["queries"], 1000 * cost["seconds"], cost["predictions"])
+        fit = (cost["fit_queries"] or math.nan, cost["fit_seconds"] or math.nan)
+        return [method, *map(_rounded, (*each, *fit))]
+
+
+def _shown(interval: Interval, style: str) -> str:
+    return f"{interval.mean:{style}} ({interval.low:{style}}, {interval.high:{style}})"
+
+
+def _rounded(value: float) -> str:
+    if math.isnan(value):
+        return ""
+    if 0 < value < 0.01:
+        return "<0.01"
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def _resampled_means(values: np.ndarray, stream: int) -> np.ndarray:
+    """Every call resamples the same inputs. ``stream`` decides which seeds."""
+    (n_seeds, size), inputs = values.shape, np.random.default_rng(0)
+    step = max(_DRAWS_AT_ONCE // size, 1)
+    counts = (min(step, _N_RESAMPLES - start) for start in range(0, _N_RESAMPLES, step))
+    means = np.hstack([values[:, inputs.integers(size, size=(n, size))].mean(2) for n in counts])
+    seeds = np.random.default_rng(stream).integers(n_seeds, size=means.shape)
+    return np.asarray(np.take_along_axis(means, seeds, axis=0).mean(axis=0))

@@ -1,0 +1,205 @@
+"""The sanity tests of Adebayo et al. (2018): does an explanation depend on the model at all?"""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from captum.attr import Attribution
+from torch import Tensor, nn
+
+from captum_amortized.diagnostics.case import Case
+from captum_amortized.diagnostics.contestants import Terms, contestant
+from captum_amortized.errors import FaithfulnessWarning, check_count
+from captum_amortized.features.arguments import Baselines, TensorOrTuple
+from captum_amortized.features.sources import read_texts
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.text import TextModel
+from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.models.wrapping import wrap_model
+from captum_amortized.schemas.interface import Context
+from captum_amortized.training.examples import format_labels
+from captum_amortized.training.randomness import seeded
+
+_ONE_SIDED_999 = 3.09
+
+
+class Sanity(NamedTuple):
+    """Spearman's correlation of each input's scores with those for the true model.
+
+    It is NaN for an input with fewer than two features.
+
+    Attributes:
+        randomized: For the spoilt model. Lower is better.
+        repeated: For the true model again, with another seed. Higher is better.
+        passed: Whether the first's mean is below half of the second's, and that beyond chance.
+            Scores that ignore the model fail, and so do scores that are only noise.
+    """
+
+    randomized: Tensor
+    repeated: Tensor
+    passed: bool
+
+
+def model_randomization(
+    model: Any,
+    inputs: Any,
+    explainer: Any,
+    *,
+    layers: Sequence[str] | None = None,
+    tokenizer: Any = None,
+    training: Any = None,
+    baselines: Baselines = None,
+    feature_mask: TensorOrTuple | None = None,
+    additional_forward_args: object = None,
+    output: str | None = None,
+    seed: int = 0,
+    show_progress: bool = True,
+) -> Sanity:
+    """Explain a copy of the model whose weights are random. A learned explainer is fitted thrice.
+
+    Args:
+        model: A torch module, a ``TextClassifier``, a pipeline or a Hugging Face classifier.
+        inputs: The inputs whose explanations are compared.
+        explainer: A class, or a function from a model to an explainer, of ours or Captum's. It may
+            be paired with keywords, as for :func:`compare`.
+        layers: The names of the submodules to randomise. The default is all. Each tensor is drawn
+            from a normal distribution of its own size, and normalisation layers are kept.
+        tokenizer: As for :func:`compare`.
+        training: Likewise.
+        baselines: Likewise.
+        feature_mask: Likewise.
+        additional_forward_args: Likewise.
+        output: Likewise.
+        seed: The same seed gives the same result.
+        show_progress: Whether to draw progress bars.
+    """
+    true = wrap_model(model, tokenizer)
+    with seeded(check_count("seed", seed, 0) + 1):
+        spoilt = _randomized(true, layers)
+    context = Context(baselines, feature_mask, additional_forward_args)
+    terms = Terms(_rereadable(training), show_progress=show_progress)
+    return _test(true, spoilt, _rereadable(inputs), explainer, context, terms, output, seed)
+
+
+def data_randomization(
+    model: Any,
+    inputs: Any,
+    explainer: Any,
+    *,
+    train: Callable[[Tensor], Any],
+    labels: Any,
+    tokenizer: Any = None,
+    training: Any = None,
+    baselines: Baselines = None,
+    feature_mask: TensorOrTuple | None = None,
+    additional_forward_args: object = None,
+    output: str | None = None,
+    seed: int = 0,
+    show_progress: bool = True,
+) -> Sanity:
+    """:func:`model_randomization` for a model that was trained on shuffled labels.
+
+    ``labels`` are those that ``model`` learned from. ``train`` is given them in a random order, as
+    a tensor, and must return a new model that has learned those.
+    """
+    true, labels = wrap_model(model, tokenizer), format_labels(labels, len(labels))
+    with seeded(check_count("seed", seed, 0) + 1):
+        retrained = train(labels[torch.randperm(len(labels))])
+    if (
+        retrained is None
+        or retrained is model
+        or retrained is getattr(true.forward_func, "model", 0)
+    ):
+        raise ValueError("train must return a new model, and leave the first as it is.")
+    context = Context(baselines, feature_mask, additional_forward_args)
+    terms = Terms(_rereadable(training), show_progress=show_progress)
+    spoilt = _read_like(true, retrained)
+    return _test(true, spoilt, _rereadable(inputs), explainer, context, terms, output, seed)
+
+
+def _test(
+    true: ExplainedModel,
+    spoilt: ExplainedModel,
+    inputs: Any,
+    entry: Any,
+    context: Context,
+    terms: Terms,
+    output: str | None,
+    seed: int,
+) -> Sanity:
+    method = entry[0] if isinstance(entry, tuple) and entry else entry
+    if isinstance(method, Attribution) or not (callable(method) or isinstance(method, str)):
+        raise TypeError(
+            "The explainer must be made anew for each model: pass its class, or a function such "
+            f"as lambda model: L2X(model, k=5); got {type(method).__name__}."
+        )
+
+    def scores(case: Case, run: int) -> Tensor:
+        with seeded(seed + run):
+            return contestant(entry, case, terms).run(seed + run).scores
+
+    with seeded(seed):
+        first = Case(true, inputs, context, output=output)
+        other = Case(spoilt, inputs, context, output=first.oracle.outputs.kind)
+    other.classes, valid = first.classes, first.features.valid
+    original, again = scores(first, 0), scores(first, 1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FaithfulnessWarning)  # There may be nothing to explain.
+        randomized = rank_correlation(original, scores(other, 1), valid)
+    repeated = rank_correlation(original, again, valid)
+    gaps = (repeated - randomized)[valid.sum(dim=1) > 1]
+    is_clear = len(gaps) > 1 and gaps.mean() > _ONE_SIDED_999 * gaps.std() / len(gaps) ** 0.5
+    is_halved = randomized.nanmean().clamp(min=0) < repeated.nanmean() / 2
+    return Sanity(randomized, repeated, bool(is_clear and is_halved))
+
+
+def rank_correlation(first: Tensor, second: Tensor, valid: Tensor) -> Tensor:
+    """Spearman's rho for each row of ``(N, d)`` scores. It is 0 where all of either are tied."""
+    counts = valid.sum(dim=1, keepdim=True)
+
+    def centred_ranks(scores: Tensor) -> Tensor:
+        scores = scores.masked_fill(~valid, torch.inf).contiguous()
+        ordered = scores.sort(dim=1).values
+        below, up_to = (torch.searchsorted(ordered, scores, right=x) for x in (False, True))
+        return F.normalize(((below + up_to - counts) * valid).float(), dim=1)
+
+    rho = (centred_ranks(first) * centred_ranks(second)).sum(dim=1)
+    return rho.where(counts[:, 0] > 1, torch.nan)
+
+
+@torch.no_grad()
+def _randomized(true: ExplainedModel, layers: Sequence[str] | None) -> ExplainedModel:
+    source: Any = true.forward_func
+    source = source.model if isinstance(true, TextModel) else source
+    if not isinstance(source, nn.Module) or isinstance(source, TextClassifier):
+        raise TypeError(f"Only a torch module's weights can be randomised; got {true.name}.")
+    twin = copy.deepcopy(source)
+    modules = dict(twin.named_modules())
+    names = [""] if layers is None else [layers] if isinstance(layers, str) else list(layers)
+    if unknown := [name for name in names if name not in modules]:
+        children = [name for name, _ in twin.named_children()]
+        raise ValueError(f"The model has no layer {unknown[0]!r}. Its outermost are {children}.")
+    parts = nn.ModuleList(modules[name] for name in names).modules()
+    weights = [p for x in parts if "Norm" not in type(x).__name__ for p in x.parameters(False)]
+    if not weights:
+        raise ValueError("There are no weights to randomise.")
+    for weight in weights:
+        weight.normal_(0, float(weight.float().square().mean().sqrt()))
+    return _read_like(true, twin)
+
+
+def _read_like(true: ExplainedModel, model: Any) -> ExplainedModel:
+    """A Hugging Face model gets the first one's rule for features and removal."""
+    rule = true.forward_func
+    if isinstance(rule, TextClassifier) and not isinstance(model, TextClassifier):
+        model = TextClassifier(
+            model, rule.tokenizer, rule.granularity, rule.removal, rule.max_length
+        )
+    return wrap_model(model)
+
+
+def _rereadable(inputs: Any) -> Any:
+    return read_texts(inputs) if isinstance(inputs, Iterator) else inputs

@@ -1,0 +1,46 @@
+"""Rows of text as a table, for a terminal or a notebook."""
+
+import unicodedata
+from collections.abc import Collection, Sequence
+from html import escape
+
+#: Rows of cells, all equally long.
+Cells = Sequence[Sequence[str]]
+
+
+def printable(text: str) -> str:
+    """The text without control characters, which would be commands to a terminal."""
+    return "".join(" " if unicodedata.category(char) == "Cc" else char for char in text)
+
+
+def text_table(cells: Cells, left: Collection[int] = (0,)) -> list[str]:
+    """Lines in which the columns ``left`` are set left, and the others right."""
+    rows = [[printable(cell) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligned = (
+        (
+            cell.ljust(widths[i]) if i in left else cell.rjust(widths[i])
+            for i, cell in enumerate(row)
+        )
+        for row in rows
+    )
+    return ["   ".join(row).rstrip() for row in aligned]
+
+
+def html_table(caption: str, cells: Cells, left: Collection[int] = (0,)) -> str:
+    """The same as HTML, with the first row as its header. All text in it is escaped."""
+
+    def row_html(row: Sequence[str], tag: str) -> str:
+        parts = (
+            f'<{tag} style="text-align:{"left" if i in left else "right"};padding:2px 8px">'
+            f"{escape(cell)}</{tag}>"
+            for i, cell in enumerate(row)
+        )
+        return f"<tr>{''.join(parts)}</tr>"
+
+    return (
+        '<table class="captum-amortized tex2jax_ignore mathjax_ignore" style="margin:0.8em 0">'
+        f'<caption style="caption-side:top;text-align:left">{escape(caption)}</caption>'
+        f"<thead>{row_html(cells[0], 'th')}</thead>"
+        f"<tbody>{''.join(row_html(row, 'td') for row in cells[1:])}</tbody></table>"
+    )

@@ -1,0 +1,98 @@
+"""Perturbations of token ids, with which Captum's own two metrics work on text."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from captum_amortized.errors import check_choice, check_count
+from captum_amortized.features.arguments import TensorOrTuple, format_inputs
+from captum_amortized.features.core import Features
+from captum_amortized.features.encoding import TextBatch
+from captum_amortized.features.ranking import check_k, count_for, top_features
+from captum_amortized.features.text import batch_features
+from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.networks.tokens import nearest_rows
+
+# What byte-level and SentencePiece tokenizers put at the start of a word.
+_WORD_MARKS = "\u0120\u2581"
+
+
+def word_removal(
+    batch: TextBatch, *, k: int | float = 0.2, reduce: str = "mean"
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A ``perturb_func`` for Captum's ``infidelity``, which removes features at random.
+
+    That metric compares the scores with the model's logits, so pass ``normalize=True``.
+
+    Args:
+        batch: The encoded texts. Their features are removed by their classifier's rule.
+        k: How many to remove: a count, or a share of each text's.
+        reduce: How a feature's score follows from its tokens', as for :func:`comprehensiveness`.
+    """
+    check_choice("reduce", reduce, ("mean", "sum"))
+    whole, k = batch_features(batch), check_k(k)
+
+    def perturb(inputs: TensorOrTuple, _baselines: object = None) -> tuple[Tensor, Tensor]:
+        features = _repeated_like(whole, inputs)
+        removed = _at_random(features.valid, k)
+        weights = removed / _sizes(features).clamp(min=1) if reduce == "mean" else removed.float()
+        return features.spread(weights)[0], features.remove(~removed)[0]
+
+    return perturb
+
+
+def word_substitution(
+    classifier: TextClassifier, batch: TextBatch, *, n_words: int = 1
+) -> Callable[[TensorOrTuple], Tensor]:
+    """A ``perturb_func`` for Captum's ``sensitivity_max``, which replaces words at random.
+
+    A word becomes its nearest neighbour among the token embeddings. Only words of a single token
+    are replaced, so ``batch.feature_mask`` still holds.
+
+    Args:
+        classifier: The model.
+        batch: The encoded texts.
+        n_words: How many words of each to replace.
+    """
+    whole, substitute = batch_features(batch), Substitution(classifier, n_words)
+    return lambda inputs: substitute(_repeated_like(whole, inputs))
+
+
+class Substitution:
+    """From features to ids in which some words have become their nearest neighbours."""
+
+    def __init__(self, classifier: TextClassifier, n_words: int) -> None:
+        vocabulary = classifier.tokenizer.get_vocab()
+        words = sorted(i for token, i in vocabulary.items() if token.lstrip(_WORD_MARKS).isalpha())
+        self._words, self._count = torch.tensor(words), check_count("n_words", n_words)
+        device = next(classifier.parameters()).device
+        self._vectors = classifier.embed(self._words.to(device)).cpu()
+
+    def __call__(self, features: Features) -> Tensor:
+        ids = features.inputs[0].cpu().clone()
+        whole = (features.spread(_sizes(features))[0].cpu() == 1) & torch.isin(ids, self._words)
+        chosen = _at_random(whole, self._count)
+        vectors = self._vectors[torch.searchsorted(self._words, ids[chosen])]
+        ids[chosen] = self._words[nearest_rows(vectors, self._vectors, 1)[:, 0]]
+        return ids.to(features.device)
+
+
+def _sizes(features: Features) -> Tensor:
+    ones = torch.ones(*features.inputs[0].shape, 1, device=features.device)
+    return features.pool((ones,), mean=False)[..., 0]
+
+
+def _at_random(valid: Tensor, k: int | float) -> Tensor:
+    return top_features(torch.rand(valid.shape, device=valid.device), valid, count_for(k, valid))
+
+
+def _repeated_like(features: Features, inputs: TensorOrTuple) -> Features:
+    """Captum repeats each input several times before it asks for their perturbations."""
+    ids = format_inputs(inputs)[0]
+    repeated = features.take(
+        torch.arange(len(features)).repeat_interleave(len(ids) // len(features))
+    )
+    if not torch.equal(repeated.inputs[0], ids):
+        raise ValueError("This perturbation was made for another batch: pass batch.input_ids.")
+    return repeated

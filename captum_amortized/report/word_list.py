@@ -1,0 +1,51 @@
+"""A control that explains nothing: one fixed list of words for each predicted class."""
+
+import torch
+from torch import Tensor
+
+from captum_amortized.features.core import Features
+from captum_amortized.features.tensors import is_id_sequence
+from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.models.text import TokenizedModel
+
+_SMOOTHING = 3
+_PRIME = 2**31 - 1
+
+
+def has_words(oracle: Oracle, features: Features) -> bool:
+    """Whether there are classes, and features that recur from text to text."""
+    model = oracle.model
+    in_sentences = isinstance(model, TokenizedModel) and model.encoder.granularity == "sentence"
+    return is_id_sequence(features.inputs) and not (in_sentences or oracle.outputs.is_regression)
+
+
+class WordList:
+    """How much commoner each word is in a class's texts than in the others, in logs."""
+
+    def __init__(self, features: Features, classes: Tensor, outputs: OutputSpace) -> None:
+        valid = features.valid.cpu()
+        self._words, indices = _keys(features)[valid].unique(return_inverse=True)
+        rows, words = torch.stack([valid.nonzero()[:, 0], indices]).unique(dim=1)
+        inside = torch.zeros(outputs.n_classes, len(self._words))
+        inside.index_put_((classes.cpu()[rows], words), torch.ones(()), accumulate=True)
+        counts = torch.stack([inside, inside.sum(dim=0) - inside]) + _SMOOTHING
+        shares = counts / counts.sum(dim=2, keepdim=True)
+        self._table = (shares[0] / shares[1]).log()
+
+    def scores(self, features: Features, classes: Tensor) -> Tensor:
+        """``(B, d)`` scores for ``(B,)`` classes. A word that was never seen has zero."""
+        keys = _keys(features)
+        places = torch.searchsorted(self._words, keys).clamp(max=len(self._words) - 1)
+        found: Tensor = self._table[classes.cpu()[:, None], places] * (self._words[places] == keys)
+        return found.to(features.device) * features.valid
+
+
+def _keys(features: Features) -> Tensor:
+    """``(B, d)`` numbers, which are equal for features that are made of the same tokens."""
+    ids = features.inputs[0].cpu().long()
+    mixed = (ids + 1) * 1_000_003 % _PRIME
+    hashes = (mixed * mixed % _PRIME * mixed % _PRIME) * 2**20 + ids
+    totals = torch.zeros(len(ids), features.valid.shape[1] + 1, dtype=torch.long)
+    slots = (features.groups[0].cpu() + 1).expand_as(ids)
+    return totals.scatter_add(1, slots, hashes)[:, 1:].contiguous()
