@@ -46,3 +46,14 @@ def test_the_self_explaining_examples(page, name, cue_model, monkeypatch, tmp_pa
     monkeypatch.chdir(tmp_path)
     exec(example(f"docs/{page}").replace(".fit(texts", ".fit(texts, epochs=2"), names)
     assert names[name].predict(texts).shape == (40,)
+
+
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+def test_the_comparison_takes_five_lines_and_the_corpus_view_runs(cue_model, capsys):
+    small = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
+    code = re.sub(r"pipeline\(model=.*\)", "small", example("docs/trust.md"))
+    assert len(list(filter(None, code[: code.index("print(")].splitlines()))) + 1 == 5
+    texts, labels = labelled_texts(50)
+    exec(code, {"small": small, "texts": texts[:5], "labels": labels[:5], "others": texts[5:]})
+    printed = capsys.readouterr().out
+    assert all(x in printed for x in ("Less FastSHAP's", "IntegratedGradients", "Lime", "on top"))

@@ -15,6 +15,8 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 _FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
+# Gates that close before the predictor has learned anything close at random, and it never does.
+_WARM_UP_SHARE = 0.3
 
 
 class Multipliers(nn.Module):
@@ -88,8 +90,11 @@ class HardKuma(SelfExplaining):
         """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""
         a, b = self._shapes(batch)
         guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
+        error = self.outputs.loss(guess, batch.outputs).mean()
+        if batch.progress < _WARM_UP_SHARE:
+            return error
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
         wanted = count_for(self.k, batch.valid) / batch.valid.sum(dim=1)
         excesses = torch.stack([(opened - wanted).mean(), edges.mean() - self.transitions])
         penalty: Tensor = self.networks["multipliers"](excesses)
-        return self.outputs.loss(guess, batch.outputs).mean() + penalty
+        return error + penalty
