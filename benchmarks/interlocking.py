@@ -79,7 +79,12 @@ def measure(
     """How often the first sentence is picked, the review is, and the label is right."""
     planted = strength if kind == "planted" else None
     texts, labels, _ = documents("train", planted, seed)
-    keywords = {"k": 1, "granularity": "sentence", "vectors": _vectors(split), "width": 64} | keywords
+    keywords = {
+        "k": 1,
+        "granularity": "sentence",
+        "vectors": _vectors(split),
+        "width": 64,
+    } | keywords
 
     def fit(method: type, **options: Any) -> Any:
         explainer = method(None, **keywords)

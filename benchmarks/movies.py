@@ -30,9 +30,9 @@ def _on_minilm(method: Callable[..., Any], **keywords: Any) -> Any:
 
 
 ROWS = {
-    "RNP": partial(_on_glove, RNP),
+    "RNP": partial(_on_glove, RNP, continuity=0.3),
     "HardKuma": partial(_on_glove, HardKuma),
-    "ThreePlayer": partial(_on_glove, ThreePlayer),
+    "ThreePlayer": partial(_on_glove, ThreePlayer, continuity=0.3),
     "A2R": partial(_on_glove, A2R, span=5),
     "A2R, MiniLM": partial(_on_minilm, A2R, span=5),
 }

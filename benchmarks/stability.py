@@ -24,7 +24,12 @@ SETTINGS = {
 }
 COMPARATORS = ["Word-AT", "Word-iAT", "Attention-RP", "Attention-AT", "Attention-iAT"]
 ABLATIONS = {
-    "SEAT, the paper's": {"consistency": 0, "sharpening": 1, "supervision": 0, "attention_only": True},
+    "SEAT, the paper's": {
+        "consistency": 0,
+        "sharpening": 1,
+        "supervision": 0,
+        "attention_only": True,
+    },
     "SEAT, no consistency": {"consistency": 0},
     "SEAT, no sharpening": {"sharpening": 1},
     "SEAT, no supervision": {"supervision": 0},

@@ -5,16 +5,17 @@ from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from captum import attr
 from pytest import approx
 from torch.testing import assert_close
 
-from captum_amortized import L2X, FastSHAP, TextClassifier, metrics
+from captum_amortized import A2R, L2X, FastSHAP, TextClassifier, metrics
 from captum_amortized import compare as loud_compare
 from captum_amortized.testing import problems
-from tests.helpers import Counting, context_of, count_examples, linear, rows
+from tests.helpers import Counting, context_of, count_examples, linear, own_fit, quick_fit, rows
 
 compare = partial(loud_compare, show_progress=False)
 pytestmark = pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
@@ -175,6 +176,10 @@ def test_tables_and_plots_keep_names_as_text():
         ((attr.Lime, {"n_steps": 2}), {}, "takes no 'n_steps'"),
         (attr.LayerIntegratedGradients, {}, "Give a layer"),
         (rows(3), {}, "inputs' shapes"),
+        (attr.FeaturePermutation, {}, "mixes examples"),
+        (A2R(None), {}, "explains itself"),
+        (FastSHAP, {"training": rows(50, 4)}, "shape"),
+        ("random", {"metrics": [metrics.token_f1]}, "comprehensiveness's arguments"),
         (7, {}, "must be a Captum attribution"),
         ("random", {"reference": "Lime"}, "reference must be"),
         ("random", {"metrics": ["sufficiency"]}, "must be functions"),
@@ -186,3 +191,46 @@ def test_a_bad_entry_is_refused_before_any_long_run(entry, keywords, message):
     with pytest.raises((TypeError, ValueError), match=message):
         compare(model, rows(20), [attr.KernelShap, entry], **keywords)
     assert model.examples < 300
+
+
+@pytest.mark.parametrize(
+    ("keyword", "value"),
+    [("feature_mask", torch.arange(5).flip(0)[None]), ("baselines", 3.0), ("output", "multilabel")],
+)
+def test_an_explainer_that_was_asked_another_question_is_refused(keyword, value):
+    at_fit = {} if keyword == "output" else {keyword: value}
+    explainer = FastSHAP(linear, output=None if at_fit else value)
+    quick_fit(explainer, rows(40), epochs=1, **at_fit)
+    with pytest.raises(ValueError, match=f"another {keyword}"):
+        compare(linear, rows(4), [explainer])
+    found = compare(linear, rows(4), [explainer], **{keyword: value})
+    assert_close(found.attributions("FastSHAP"), explainer.attribute(rows(4)))
+
+
+def test_other_columns_and_other_tokens_are_refused(cue_model):
+    frame = pd.DataFrame(rows(40).numpy(), columns=list("abcde"))
+    with pytest.raises(ValueError, match="order of columns"):
+        compare(linear, frame[list("edcba")], [quick_fit(FastSHAP(linear), frame, epochs=1)])
+    own = own_fit(A2R(None, width=8))
+    with pytest.raises(ValueError, match="other tokens"):
+        compare(TextClassifier(*cue_model), TEXTS, [own])
+    found = compare(own.forward_func, TEXTS, [own, attr.FeatureAblation])
+    assert found.explanations("A2R")[0].scores == approx(own.explain(TEXTS)[0].scores, abs=1e-6)
+
+
+def test_noise_suits_the_embeddings_and_the_budget_also_in_inference_mode(cue_model):
+    entries = {"plain": attr.IntegratedGradients}
+    entries["smooth"] = lambda f: attr.NoiseTunnel(attr.IntegratedGradients(f))
+    with torch.inference_mode():
+        found = compare(TextClassifier(*cue_model), TEXTS, entries, queries=40)
+    assert [x.top(1)[0][0] for x in found.explanations("smooth")] == CUES
+    assert found.cost("smooth")["queries"] == 40
+
+
+def test_small_figures_keep_their_digits_and_streams_serve_twice():
+    streams = (iter(x) for x in (torch.full((3, 1), 0.0012), rows(40, 1)))
+    entries = [(FastSHAP, {"epochs": 1, "max_queries": 300})]
+    found = compare(
+        total, next(streams), entries, training=next(streams), seeds=2, output="regression"
+    )
+    assert "0.0012 (0.0012, 0.0012)" in str(found)

@@ -62,6 +62,8 @@ def test_single_outputs_several_labels_and_regression():
     assert [len(summarize([single], [truth]).mistakes) for truth in (0, 1)] == [1, 0]
     several = explained("a", (1.0,), probabilities=(0.7, 0.9), target=1)
     assert [len(summarize([several], [row]).mistakes) for row in ([1, 0], [0, 1])] == [1, 0]
+    unsure = explained("a", (1.0,), probabilities=(0.3, 0.4, 0.3), target=1)
+    assert [len(summarize([unsure], [row]).mistakes) for row in ([1, 0, 0], [0, 1, 0])] == [1, 0]
     value = Explanation(features=("Age", "Debt"), scores=(1.0, -3.0), value=2.0)
     assert summarize([value]).classes["0"].drivers[0][:2] == ("Debt", 0.75)
 

@@ -18,9 +18,11 @@ from captum_amortized.models.oracle import Oracle, run_model
 from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
 from captum_amortized.models.targets import Target, resolve_target
 from captum_amortized.models.text import TokenizedModel
+from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.schemas.factory import learn_schema
 from captum_amortized.schemas.interface import Context
 from captum_amortized.schemas.tensor import TensorSchema
+from captum_amortized.state import FittedState
 
 
 class Case:
@@ -100,6 +102,31 @@ class Case:
             [score for x in explanations for score in x.scores], device=valid.device
         )
         return torch.zeros_like(valid, dtype=flat.dtype).masked_scatter(valid, flat)
+
+    def check_asked_alike(self, name: str, state: FittedState) -> None:
+        """Raise unless a fitted explainer answers for these very features and this removal."""
+        ours, theirs = self.oracle.model.forward_func, state.oracle.model.forward_func
+        vocabularies = (
+            x.tokenizer.get_vocab() if isinstance(x, TextClassifier) else None
+            for x in (ours, theirs)
+        )
+        if ours is not theirs and next(vocabularies) != next(vocabularies):
+            raise ValueError(f"{name} reads other tokens than this model. Pass its forward_func.")
+        read, own = state.schema.features(self.features.inputs, self.context), self.features
+        columns = {getattr(x, "columns", None) for x in (self.schema, state.schema)} - {None}
+        meanings = {x.outputs.describe() for x in (self.oracle, state.oracle)}
+        differences = {
+            "feature_mask": any(
+                (a != b).any() for a, b in zip(read.groups, own.groups, strict=True)
+            ),
+            "baselines": any(
+                (a != b).any() for a, b in zip(read.baselines, own.baselines, strict=True)
+            ),
+            "order of columns": len(columns) > 1,
+            "output": len(meanings) > 1,
+        }
+        for keyword in filter(differences.get, differences):
+            raise ValueError(f"{name} was fitted with another {keyword}. Give the same one here.")
 
     def for_other_rows(self) -> Context:
         """The context of training inputs: what the user's says about any input."""

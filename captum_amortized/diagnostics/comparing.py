@@ -24,6 +24,7 @@ from captum_amortized.training.randomness import random_state, seeded
 Metric = Callable[..., Tensor]
 
 
+@torch.inference_mode(False)
 def compare(
     model: Any,
     inputs: Any,
@@ -151,7 +152,17 @@ def _with_k(metric: Metric, k: int | float) -> Metric:
         raise TypeError(
             f"metrics must be functions, such as comprehensiveness; got {metric!r:.60}."
         )
-    parameter = inspect.signature(metric).parameters.get("k")
+    signature = inspect.signature(metric)
+    try:
+        signature.bind(
+            None, None, None, **dict.fromkeys(["k", "target", "output", *vars(Context())])
+        )
+    except TypeError as error:
+        name = _metric_name(metric)
+        raise TypeError(
+            f"The metric {name} must take comprehensiveness's arguments: {error}."
+        ) from None
+    parameter = signature.parameters.get("k")
     has_its_own = "k" in getattr(metric, "keywords", ()) or (
         parameter is not None and isinstance(parameter.default, tuple)
     )

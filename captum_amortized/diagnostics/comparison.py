@@ -165,29 +165,32 @@ class Comparison:
         about = f"{len(self._case.features):,} inputs, {top} features"
         about += f", {seeds} seeds" * (seeds > 1)
         others = [method for method in self.methods if method != self.reference]
-        for title, methods, less, style in (
-            (f"Means and 95% intervals: {about}", self.methods, None, ".2f"),
-            (f"Less {self.reference}'s, paired", others, self.reference, "+.2f"),
+        for title, methods, less, sign in (
+            (f"Means and 95% intervals: {about}", self.methods, None, ""),
+            (f"Less {self.reference}'s, paired", others, self.reference, "+"),
         ):
             for start in range(0, len(self.metrics) if methods else 0, width):
                 shown = self.metrics[start : start + width]
                 rows = (
-                    [method, *(_shown(self.interval(method, x, less=less), style) for x in shown)]
+                    [method, *(self._cell(method, x, less, sign) for x in shown)]
                     for method in methods
                 )
                 yield title, [["", *map(self._heading, shown)], *rows]
         header = ["", "calls/input", "ms/input", "in predictions", "fit calls", "fit s"]
         yield "Cost", [header, *map(self._cost_row, self.methods)]
 
+    def _cell(self, method: str, metric: str, less: str | None, sign: str) -> str:
+        """With as many decimals as give the column's largest mean two digits."""
+        largest = max(abs(self.values(each, metric).mean()) for each in self.methods)
+        style = f"{sign}.{1 - math.floor(math.log10(largest)) if 1e-6 < largest < 0.1 else 2}f"
+        mean, low, high = self.interval(method, metric, less=less)
+        return f"{mean:{style}} ({low:{style}}, {high:{style}})"
+
     def _cost_row(self, method: str) -> list[str]:
         cost = self.cost(method)
         each = (cost["queries"], 1000 * cost["seconds"], cost["predictions"])
         fit = (cost["fit_queries"] or math.nan, cost["fit_seconds"] or math.nan)
         return [method, *map(_rounded, (*each, *fit))]
-
-
-def _shown(interval: Interval, style: str) -> str:
-    return f"{interval.mean:{style}} ({interval.low:{style}}, {interval.high:{style}})"
 
 
 def _rounded(value: float) -> str:

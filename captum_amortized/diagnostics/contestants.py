@@ -25,11 +25,15 @@ from captum_amortized.metrics.removal import feature_scores
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
 from captum_amortized.report.word_list import WordList, has_words
+from captum_amortized.schemas.interface import Context
 from captum_amortized.training.budget import FEWEST_QUERIES
 from captum_amortized.training.examples import Examples
-from captum_amortized.training.teachers import Teacher, check_teacher
+from captum_amortized.training.teachers import Settings, Teacher, check_teacher
 
 _N_SAMPLES, _N_STEPS = 200, 50
+# NoiseTunnel's own default is a deviation of 1, whatever the scale of the inputs.
+_NOISE_SHARE, _NOISY_COPIES = 0.1, 5
+_NEED_FLOATS = (attr.LayerGradientShap, attr.LayerConductance, attr.InternalInfluence)
 _MOST_FOR_WORD_LIST = 3000
 _ENOUGH_FOR_A_TRIAL = 10
 
@@ -127,8 +131,12 @@ class _Amortized(Contestant):
         self.name, self._is_fitted = self._entry.get_name(), self._entry._state is not None
         if self._is_fitted:
             self._allow()
-            self._entry._fitted().schema.features(self._case.features.inputs, self._case.context)
+            self._case.check_asked_alike(self.name, self._entry._fitted())
             return
+        if getattr(self._entry, "_is_own", False):
+            raise ValueError(
+                f"{self.name}(None) explains itself. Fit it, and pass its forward_func."
+            )
         self._need_training()
         inspect.signature(self._entry.fit).bind(None, **self._options)
         defaults = vars(self._case.for_other_rows()) | {"show_progress": self._terms.show_progress}
@@ -136,10 +144,13 @@ class _Amortized(Contestant):
             budget = max(self._terms.queries * len(self._case.features), FEWEST_QUERIES)
             defaults["max_queries"] = budget
         self._options = defaults | self._options
+        context = Context(**{name: self._options[name] for name in vars(Context())})
+        self._case.schema.corpus(self._terms.training, context)
 
     def run(self, seed: int) -> Run:
         if not self._is_fitted:
             self._entry.fit(self._terms.training, **{"seed": seed} | self._options)
+            self._case.check_asked_alike(self.name, self._entry._fitted())
             torch.rand(())  # Marks this run as one that depends on the seed.
         run, report = self._timed(self._entry._fitted().oracle), self._entry.report
         kind = self._entry.score_kind
@@ -158,6 +169,14 @@ class _Captum(Contestant):
     def _prepare(self) -> None:
         method, made = self._entry
         self.name, queries = type(made).__name__, self._terms.queries
+        noise: Settings = ()
+        if isinstance(made, attr.NoiseTunnel):
+            noise = ((attr.Attribution, "stdevs", _NOISE_SHARE * self._spread()),)
+            queries = queries and max(queries // self._options.get("nt_samples", _NOISY_COPIES), 1)
+        if isinstance(made, _NEED_FLOATS) and self._case.oracle.model.embedding is not None:
+            raise ValueError(
+                f"{self.name} cannot read ids. Use GradientShap or IntegratedGradients."
+            )
         samples, steps = queries or _N_SAMPLES, queries or _N_STEPS
         counts = self._case.features.valid.sum(dim=1)
         orders = max(round(samples / max(float(counts.float().mean()), 1)), 1)
@@ -167,6 +186,7 @@ class _Captum(Contestant):
             (attr.GradientShap | attr.LayerGradientShap, "n_samples", steps),
             (attr.Attribution, "n_steps", max(steps, 2)),
             (attr.Attribution, "perturbations_per_eval", _N_SAMPLES),
+            *noise,
         )
         self._teacher = Teacher(f"explainer {self.name}", method, self._options, settings)
         self._one_pass = isinstance(
@@ -184,6 +204,13 @@ class _Captum(Contestant):
             found = self._explain(self._rows[part])
             scores[self._rows[part], : found.shape[1]] = found.to(scores)
         return scores
+
+    def _spread(self) -> float:
+        """The standard deviation of what noise is added to, which for a text is its embeddings."""
+        model, features = self._case.oracle.model, self._case.features
+        few = features.take(torch.arange(len(features))[:_N_SAMPLES]).to(model.device_for(features))
+        inputs, _, _ = model.captum_arguments(few, continuous=True, deleting=False)
+        return float(torch.cat([x.flatten().float() for x in inputs]).std())
 
     def _explain(self, rows: Tensor) -> Tensor:
         case = self._case

@@ -4,6 +4,7 @@ import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from math import isclose
 from numbers import Integral
 from typing import Any
 
@@ -123,7 +124,11 @@ def _is_mistake(explanation: Explanation, truth: Any, row: int) -> bool:
             "classifier, with target=None."
         )
     if isinstance(truth, list | tuple) and len(truth) == len(known) > 1:
-        return known[explanation.target] > 0.5 and not truth[explanation.target]
+        if not all(x in (0, 1) for x in truth):
+            raise ValueError(f"Label {row} must be a row of 0 and 1; got {truth!r:.60}.")
+        if sum(truth) != 1 or not isclose(sum(known), 1, abs_tol=1e-5):
+            return known[explanation.target] > 0.5 and not truth[explanation.target]
+        truth = truth.index(1)  # One-hot, for classes that compete.
     if isinstance(truth, str):
         return explanation.label == explanation.predicted_label != truth
     probabilities = known if len(known) > 1 else (1 - known[0], known[0])

@@ -14,7 +14,6 @@ from captum_amortized.diagnostics.case import Case
 from captum_amortized.diagnostics.contestants import Terms, contestant
 from captum_amortized.errors import FaithfulnessWarning, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
-from captum_amortized.features.sources import read_texts
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.text import TextModel
 from captum_amortized.models.text_classifier import TextClassifier
@@ -43,6 +42,7 @@ class Sanity(NamedTuple):
     passed: bool
 
 
+@torch.inference_mode(False)
 def model_randomization(
     model: Any,
     inputs: Any,
@@ -84,6 +84,7 @@ def model_randomization(
     return _test(true, spoilt, _rereadable(inputs), explainer, context, terms, output, seed)
 
 
+@torch.inference_mode(False)
 def data_randomization(
     model: Any,
     inputs: Any,
@@ -202,4 +203,4 @@ def _read_like(true: ExplainedModel, model: Any) -> ExplainedModel:
 
 
 def _rereadable(inputs: Any) -> Any:
-    return read_texts(inputs) if isinstance(inputs, Iterator) else inputs
+    return list(inputs) if isinstance(inputs, Iterator) else inputs

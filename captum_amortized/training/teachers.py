@@ -22,7 +22,7 @@ from captum_amortized.models.outputs import OutputSpace
 CaptumMethod = attr.Attribution | Callable[..., attr.Attribution]
 
 #: Defaults: kinds of method, a keyword of theirs, and its value.
-Settings = tuple[tuple[Any, str, int], ...]
+Settings = tuple[tuple[Any, str, float], ...]
 
 _CHEAP_SETTINGS: Settings = (
     (attr.Lime, "n_samples", 16),
@@ -88,6 +88,8 @@ class Teacher:
             make, method = method, method(_LogOdds(batch.oracle))
             if not isinstance(method, attr.Attribution):
                 raise TypeError(f"it made a {type(method).__name__}, and no Captum attribution.")
+        if isinstance(_inner(method), attr.FeaturePermutation):
+            raise ValueError("it mixes examples, and each is explained alone. Use FeatureAblation.")
         if "feature_mask" not in _parameters(method):
             return self._on_inputs(method, batch, classes, is_own=is_own)
         scores = torch.zeros(batch.valid.shape, device=batch.valid.device)
