@@ -19,7 +19,7 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 METHODS = {"RNP": RNP, "A2R": A2R}
 #: Epochs of training on the first sentence, and how often the planted token tells the label.
-BIASES = {"skew": (0, 5, 20), "planted": (0.65, 0.75, 0.85)}
+BIASES = {"skew": (0, 10, 20), "planted": (0.65, 0.75, 0.85)}
 SEEDS = (0, 1, 2)
 
 _N_TRAINING, _N_NEWS, _NEWS_WORDS = 4000, 3, 10
@@ -46,19 +46,19 @@ def documents(split: str, planted: float | None, seed: int) -> tuple[list[str], 
 
 
 def skewed(method: type) -> type:
-    """The method, with a fit that only trains its predictor on first sentences."""
+    """The method, with a fit that only trains its predictor, on all that it is given."""
 
     class Skewed(method):
         def recipe(self) -> Recipe:
             ever_better = itertools.count(0, -1)  # So that the last weights are kept.
             return replace(
                 super().recipe(),
-                phases=[Phase(self._first_sentence_loss, ("predictor",))],
+                phases=[Phase(self._predictor_loss, ("predictor",))],
                 validation_loss=lambda _: torch.tensor(next(ever_better) - 0.0),
             )
 
-        def _first_sentence_loss(self, batch: Batch) -> torch.Tensor:
-            guess = self.networks["predictor"](batch, batch.valid.cumsum(dim=1) == 1)
+        def _predictor_loss(self, batch: Batch) -> torch.Tensor:
+            guess = self.networks["predictor"](batch, batch.valid)
             return self.outputs.loss(guess, batch.outputs).mean()
 
     return Skewed
@@ -86,13 +86,15 @@ def measure(
         "width": 64,
     } | keywords
 
-    def fit(method: type, **options: Any) -> Any:
+    def fit(method: type, inputs: list[str], **options: Any) -> Any:
         explainer = method(None, **keywords)
-        return explainer.fit(texts, labels=labels, seed=seed, show_progress=False, **options)
+        return explainer.fit(inputs, labels=labels, seed=seed, show_progress=False, **options)
 
-    start = fit(skewed(METHODS[name]), epochs=strength) if kind == "skew" and strength else None
+    start = None
+    if kind == "skew" and strength:
+        start = fit(skewed(METHODS[name]), [x.partition("\n")[0] for x in texts], epochs=strength)
     texts_unseen, truth, places = documents(split, planted, seed)
-    explanations = fit(METHODS[name], epochs=5, init_from=start).explain(texts_unseen)
+    explanations = fit(METHODS[name], texts, epochs=5, init_from=start).explain(texts_unseen)
     picked = np.array([np.argmax(x.scores) for x in explanations])
     right = np.array([x.target for x in explanations]) == truth
     shares = {"first": picked == 0, "review": picked == places, "accuracy": right}
@@ -108,6 +110,7 @@ def main() -> None:
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FaithfulnessWarning)
+    warnings.filterwarnings("ignore", "These texts have about one feature")
     for kind, name in itertools.product(options.biases, options.methods):
         for strength in BIASES[kind]:
             run = partial(measure, name, kind, strength, split=options.split)

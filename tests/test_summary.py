@@ -53,7 +53,7 @@ def test_votes_counts_and_examples_by_hand():
 def test_mistakes(labels):
     summary = summarize(CORPUS, labels)
     assert summary.mistakes == {"pos": (1, (Driver("cast", 1, 1, 1, (3,), ("cast plot",)),))}
-    assert "Wrongly pos: 1 input\n" in str(summary)
+    assert "Mistaken for pos: 1 input\n" in str(summary)
     assert summary.to_frame().query("mistakes")["feature"].tolist() == ["cast"]
 
 
@@ -87,7 +87,7 @@ def test_bad_input(explanations, labels, message):
 
 
 def test_stored_results(tmp_path):
-    path, lines = tmp_path / "found.jsonl", [json.dumps(x.to_dict()) for x in CORPUS]
+    path, lines = tmp_path / "found.jsonl", [json.dumps(x.to_dict() | {"id": 7}) for x in CORPUS]
     path.write_bytes("\r\n\r\n".join(lines).encode("utf-8-sig"))
     assert summarize(path) == summarize(map(json.loads, lines)) == summarize(CORPUS)
     path.write_text(f"{lines[0]}\n{lines[1][:20]}")

@@ -182,7 +182,7 @@ class Comparison:
     def _cell(self, method: str, metric: str, less: str | None, sign: str) -> str:
         """With as many decimals as give the column's largest mean two digits."""
         largest = max(abs(self.values(each, metric).mean()) for each in self.methods)
-        style = f"{sign}.{1 - math.floor(math.log10(largest)) if 1e-6 < largest < 0.1 else 2}f"
+        style = f"{sign}z.{1 - math.floor(math.log10(largest)) if 1e-6 < largest < 0.1 else 2}f"
         mean, low, high = self.interval(method, metric, less=less)
         return f"{mean:{style}} ({low:{style}}, {high:{style}})"
 

@@ -158,9 +158,9 @@ class _Amortized(Contestant):
 
     def _scores(self) -> Tensor:
         case, state = self._case, self._entry._fitted()
-        features = state.schema.features(case.features.inputs, case.context)
         # Without a target it must predict for itself, as it would for a user.
-        scored = state.score(self._entry.score, features, case.classes, predict=case.target is None)
+        predict = case.target is None
+        scored = state.score(self._entry.score, case.features, case.classes, predict=predict)
         scores: Tensor = scored.scores
         return scores
 

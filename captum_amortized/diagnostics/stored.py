@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
 from math import isfinite
 from os import PathLike
 from pathlib import Path
@@ -35,11 +36,16 @@ def _from_file(path: Path) -> Iterator[Explanation]:
                 yield _checked(values, place)
 
 
+def _own_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored result may have more, such as its input's id."""
+    return {field.name: values[field.name] for field in fields(Explanation) if field.name in values}
+
+
 def _checked(item: object, place: str) -> Explanation:
     if not isinstance(item, Explanation | Mapping):
         raise TypeError(f"{place} must be an Explanation or its dict; got {item!r:.60}.")
     try:
-        found = item if isinstance(item, Explanation) else Explanation.from_dict(dict(item))
+        found = item if isinstance(item, Explanation) else Explanation.from_dict(_own_keys(item))
         has_words = not isinstance(found.features, str) and len(found.features) == len(found.scores)
         names = (*found.features, found.label, found.predicted_label or "")
         numbers = (*found.scores, *(found.probabilities or ()), found.probability or 0)

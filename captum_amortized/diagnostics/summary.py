@@ -106,7 +106,8 @@ class Summary:
 
 
 def _title(label: str, is_wrong: bool, group: Group) -> str:
-    return f"{'Wrongly ' * is_wrong}{label}: {group.n_inputs:,} input{'s' * (group.n_inputs != 1)}"
+    count = f"{group.n_inputs:,} input{'s' * (group.n_inputs != 1)}"
+    return f"Mistaken for {label}: {count}" if is_wrong else f"{label}: {count}"
 
 
 def _excerpt(driver: Driver, length: int) -> str:

@@ -15,7 +15,7 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 _FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
-# Gates that close before the predictor has learned anything close at random, and it never does.
+# An untrained predictor does best with every gate closed, and closed gates pass no gradient.
 _WARM_UP_SHARE = 0.3
 
 
@@ -88,10 +88,12 @@ class HardKuma(SelfExplaining):
 
     def _loss(self, batch: Batch) -> Tensor:
         """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""
-        a, b = self._shapes(batch)
+        is_warming_up = batch.progress < _WARM_UP_SHARE
+        with torch.set_grad_enabled(not is_warming_up):
+            a, b = self._shapes(batch)
         guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
         error = self.outputs.loss(guess, batch.outputs).mean()
-        if batch.progress < _WARM_UP_SHARE:
+        if is_warming_up:
             return error
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
         wanted = count_for(self.k, batch.valid) / batch.valid.sum(dim=1)

@@ -164,7 +164,7 @@ class Report(Quality):
 
 
 def _beside_random(quality: Quality, name: str) -> str:
-    return f"{getattr(quality, name):.2f} ({getattr(quality.random, name):.2f})"
+    return f"{getattr(quality, name):z.2f} ({getattr(quality.random, name):z.2f})"
 
 
 def _quality(values: dict[str, Any] | None) -> Quality | None:
