@@ -101,7 +101,7 @@ def test_hardkuma():
     one = log(exp(0.98) - 1)  # Both shapes are then 1, and a gate is open 11 times in 12.
     explainer = HardKuma(tripled, k=1, transitions=0.05, multiplier_rate=0)
     [loss] = with_fixed_networks(explainer, generator=[[one, one]] * 2, predictor=[0.0, 1.0])
-    explainer.networks["multipliers"].values = torch.tensor([2.0, 3.0])
+    explainer.networks["multipliers"].values = torch.tensor([2.0, 4.0, 3.0])
     expected = cross_entropy(P, 1) + 2 * (11 / 12 - 0.5) + 3 * (11 / 144 - 0.05)
     assert loss(two_features()).item() == approx(expected)
 

@@ -15,8 +15,6 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 _FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
-# An untrained predictor does best with every gate closed, and closed gates pass no gradient.
-_WARM_UP_SHARE = 0.3
 
 
 class Multipliers(nn.Module):
@@ -36,7 +34,7 @@ class Multipliers(nn.Module):
         self.average = (self.average + excesses.detach()) / 2
         stepped = self.values * (self.rate * self.average).exp()
         self.values = stepped.clamp(_SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER)
-        return (self.values * excesses).sum()
+        return (self.values * excesses.relu()).sum()
 
 
 class HardKuma(SelfExplaining):
@@ -70,11 +68,11 @@ class HardKuma(SelfExplaining):
         return {
             "generator": factory.generator(2, self._options),
             "predictor": factory.rationale_predictor(self._options),
-            "multipliers": Multipliers(2, self.multiplier_rate),
+            "multipliers": Multipliers(3, self.multiplier_rate),
         }
 
     def recipe(self) -> Recipe:
-        return self._recipe([Phase(self._loss, ("generator", "predictor"))])
+        return self._recipe([Phase(self._loss, ("generator", "predictor"), lagging=("generator",))])
 
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
         scores = kumaraswamy_nonzero(*self._shapes(batch)) * batch.valid
@@ -88,15 +86,11 @@ class HardKuma(SelfExplaining):
 
     def _loss(self, batch: Batch) -> Tensor:
         """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""
-        is_warming_up = batch.progress < _WARM_UP_SHARE
-        with torch.set_grad_enabled(not is_warming_up):
-            a, b = self._shapes(batch)
+        a, b = self._shapes(batch)
         guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
-        error = self.outputs.loss(guess, batch.outputs).mean()
-        if is_warming_up:
-            return error
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
-        wanted = count_for(self.k, batch.valid) / batch.valid.sum(dim=1)
-        excesses = torch.stack([(opened - wanted).mean(), edges.mean() - self.transitions])
+        surplus = (opened - count_for(self.k, batch.valid) / batch.valid.sum(dim=1)).mean()
+        # Too few is penalised as well: closed gates pass no gradient, and would never open again.
+        excesses = torch.stack([surplus, -surplus, edges.mean() - self.transitions])
         penalty: Tensor = self.networks["multipliers"](excesses)
-        return error + penalty
+        return self.outputs.loss(guess, batch.outputs).mean() + penalty
