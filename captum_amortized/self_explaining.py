@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from captum_amortized.errors import NotFittedError, check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features
 from captum_amortized.features.encoding import GRANULARITIES
-from captum_amortized.features.ranking import check_k
+from captum_amortized.features.ranking import check_k, count_for, top_features
 from captum_amortized.features.sources import read_texts
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.lexicon import Lexicon
@@ -63,11 +63,15 @@ class SelfExplaining(AmortizedAttribution):
         window: The most tokens to encode at once; longer texts are read in windows. The default
             is a Hugging Face encoder's limit, or 128 for a recurrent layer.
         label_names: Without a model, the classes' names.
+        debias: ``"pretraining"`` trains the predictor on random explanations, and then freezes it.
+            ``"auto"`` does so with ``backbone="hidden"``: those states tell the answer, which a
+            generator would pass on as a code. ``None`` trains the two together, as the papers do.
     """
 
     score_kind = "selection"
     is_class_specific = False
     unsaved_keywords = ("vectors",)
+    _remedies: ClassVar[tuple[str | None, ...]] = ("auto", None, "pretraining")
 
     def __init__(
         self,
@@ -84,7 +88,9 @@ class SelfExplaining(AmortizedAttribution):
         width: int = 100,
         window: int | None = None,
         label_names: Sequence[str] | None = None,
+        debias: str | None = "auto",
     ) -> None:
+        check_choice("debias", debias, self._remedies)
         check_choice("granularity", granularity, (None, *GRANULARITIES))
         check_choice("finetune", finetune, (True, False))
         check_choice("cell", cell, CELLS)
@@ -103,6 +109,7 @@ class SelfExplaining(AmortizedAttribution):
         self.finetune, self.cell, self.width = finetune, cell, check_count("width", width, 2)
         self.window = None if window is None else check_count("window", window, 3)
         self.label_names = None if label_names is None else [str(name) for name in label_names]
+        self.debias = debias
 
     @abstractmethod
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -141,6 +148,14 @@ class SelfExplaining(AmortizedAttribution):
     @property
     def _options(self) -> EncoderOptions:
         return EncoderOptions(self.cell, self.width, self.window, self.finetune)
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return self.debias == "pretraining" or (self.debias, self.backbone) == ("auto", "hidden")
+
+    def _random_rationale(self, batch: Batch) -> Tensor:
+        noise = torch.rand_like(batch.valid, dtype=torch.float)
+        return top_features(noise, batch.valid, count_for(self.k, batch.valid))
 
     def _recipe(self, phases: Sequence[Phase]) -> Recipe:
         """Early stopping asks the model where there is one, and otherwise the labels."""

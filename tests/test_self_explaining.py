@@ -192,3 +192,13 @@ def test_contradictory_keywords(cue_model):
     ]:
         with pytest.raises(ValueError, match=message):
             own_fit(A2R(forward_func, **keywords))
+
+
+@pytest.mark.parametrize("method", [A2R, RNP, ThreePlayer, HardKuma, VanillaAttention])
+def test_a_generator_on_hidden_states_never_learns_together_with_its_predictor(method, cue_model):
+    def spans(**keywords):
+        explainer = method(cue_model[0], tokenizer=cue_model[1], **keywords)
+        return [phase.span for phase in explainer.recipe().phases]
+
+    assert spans() == spans(backbone="embeddings", debias="pretraining") == [(0, 0.5), (0.5, 1)]
+    assert spans(debias=None) == spans(backbone="embeddings") == [(0, 1)]

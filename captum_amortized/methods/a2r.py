@@ -9,11 +9,14 @@ from torch import Tensor, nn
 from captum_amortized.errors import check_count, check_number
 from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.methods.divergences import between
+from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.metrics.stability import jensen_shannon
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import categorical_masks, log_shares
 from captum_amortized.self_explaining import SelfExplaining
 from captum_amortized.training import Batch, Phase, Recipe
+
+_RANDOM_SHARPNESS = 3.0
 
 
 class A2R(SelfExplaining):
@@ -24,7 +27,7 @@ class A2R(SelfExplaining):
     rationale, and makes the prediction. A Jensen-Shannon term keeps the two together.
 
     Scores are the attention weights, or with ``span`` the mean weight of a feature's best span.
-    ``explanation.top(k)`` is the rationale. The defaults are the paper's objective.
+    ``explanation.top(k)`` is the rationale. The objective is the paper's.
 
     Args:
         forward_func: A model to mimic, or ``None``.
@@ -57,7 +60,11 @@ class A2R(SelfExplaining):
         }
 
     def recipe(self) -> Recipe:
-        return self._recipe([Phase(self._loss, ("generator", "predictor", "soft_head"))])
+        predictors = ("predictor", "soft_head")
+        if self._is_pretrained:
+            phases = pretraining_phases(self._random_loss, self._loss, predictors, "generator")
+            return self._recipe(phases)
+        return self._recipe([Phase(self._loss, ("generator", *predictors))])
 
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
         scores = span_scores(self._attention(batch), batch.valid, self.span)
@@ -78,9 +85,15 @@ class A2R(SelfExplaining):
         return self._top(batch, span_scores(weights, batch.valid, self.span))
 
     def _loss(self, batch: Batch) -> Tensor:
+        return self._loss_under(batch, self._attention(batch))
+
+    def _random_loss(self, batch: Batch) -> Tensor:
+        gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()
+        return self._loss_under(batch, log_shares(_RANDOM_SHARPNESS * gumbel, batch.valid).exp())
+
+    def _loss_under(self, batch: Batch, attention: Tensor) -> Tensor:
         """Equations 11 and 12 in one: no gradient passes through the hard rationale."""
         predictor: Any = self.networks["predictor"]
-        attention = self._attention(batch)
         hard = predictor(batch, self._draw(batch, attention.detach()))
         summary = predictor.reader.attend(batch, attention)
         soft = self.outputs.unstandardized(self.networks["soft_head"](summary))

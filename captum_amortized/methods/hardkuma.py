@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from captum_amortized.errors import check_number
 from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import expected_shares, kumaraswamy_masks, kumaraswamy_nonzero
 from captum_amortized.self_explaining import SelfExplaining
@@ -72,6 +73,9 @@ class HardKuma(SelfExplaining):
         }
 
     def recipe(self) -> Recipe:
+        if self._is_pretrained:
+            phases = pretraining_phases(self._random_loss, self._loss, ("predictor",), "generator")
+            return self._recipe(phases)
         return self._recipe([Phase(self._loss, ("generator", "predictor"), lagging=("generator",))])
 
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -83,6 +87,10 @@ class HardKuma(SelfExplaining):
         shapes = F.softplus(self.networks["generator"](batch)) + _SMALLEST_SHAPE
         a, b = shapes.clamp(max=_LARGEST_SHAPE).unbind(dim=2)
         return a, b
+
+    def _random_loss(self, batch: Batch) -> Tensor:
+        guess = self.networks["predictor"](batch, self._random_rationale(batch))
+        return self.outputs.loss(guess, batch.outputs).mean()
 
     def _loss(self, batch: Batch) -> Tensor:
         """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
 from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import (
     bernoulli_masks,
@@ -63,6 +64,9 @@ class RNP(SelfExplaining):
         return {"generator": factory.generator(1, self._options), **players}
 
     def recipe(self) -> Recipe:
+        if self._is_pretrained:
+            phases = pretraining_phases(self._random_loss, self._loss, self._players, "generator")
+            return self._recipe(phases)
         return self._recipe(
             [Phase(self._loss, ("generator", *self._players), lagging=("generator",))]
         )
@@ -105,6 +109,9 @@ class RNP(SelfExplaining):
         """For each example, the predictors' loss and the generator's cost."""
         error = self._error("predictor", batch, keep)
         return error, error
+
+    def _random_loss(self, batch: Batch) -> Tensor:
+        return self._play(batch, self._random_rationale(batch))[0].mean()
 
     def _loss(self, batch: Batch) -> Tensor:
         """The predictors' loss, the policy gradient of the cost, and the expected penalties."""

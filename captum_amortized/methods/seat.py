@@ -138,7 +138,8 @@ class SEAT(VanillaAttention):
         return self._stable_recipe()
 
     def _stable_recipe(self) -> Recipe:
-        trained = "stable.choosing" if self.attention_only else "stable"
+        keeps_predictor = self._is_pretrained and self.backbone == "hidden"
+        trained = "stable.choosing" if self.attention_only or keeps_predictor else "stable"
         recipe = self._recipe([Phase(self._stable_loss, (trained,))])
         return replace(recipe, validation_loss=self._stable_loss)
 

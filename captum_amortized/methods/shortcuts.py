@@ -22,12 +22,12 @@ _LARGEST_WEIGHT = 50.0
 def pretraining_phases(
     random_loss: Callable[[Batch], Tensor],
     loss: Callable[[Batch], Tensor],
-    approximator: str = "approximator",
+    approximators: tuple[str, ...] = ("approximator",),
     explainer: str = "explainer",
 ) -> list[Phase]:
     """Section 4.1: the approximator learns from random masks, and is frozen for the explainer."""
     return [
-        Phase(random_loss, trains=(approximator,), span=(0, _PRETRAINING_SHARE)),
+        Phase(random_loss, trains=approximators, span=(0, _PRETRAINING_SHARE)),
         Phase(loss, trains=(explainer,), span=(_PRETRAINING_SHARE, 1)),
     ]
 

@@ -32,10 +32,12 @@ class VanillaAttention(SelfExplaining):
             and ``"attention-rp"`` moves those at random.
         epsilon: The L2 norm of an example's perturbation; for embeddings, in their standard
             deviations. The default depends on its kind.
-        debias: A remedy for shortcuts, as for :class:`L2X`.
         cell: As for :class:`SelfExplaining`, but an LSTM by default.
-        **keywords: Those of :class:`SelfExplaining`.
+        **keywords: Those of :class:`SelfExplaining`. ``debias`` may also be ``"weighting"``, as
+            for :class:`L2X`.
     """
+
+    _remedies = ("auto", *shortcuts.REMEDIES)
 
     def __init__(
         self,
@@ -44,15 +46,13 @@ class VanillaAttention(SelfExplaining):
         attention: str = "additive",
         adversarial: str | None = None,
         epsilon: float | None = None,
-        debias: str | None = None,
         cell: str = "lstm",
         **keywords: Any,
     ) -> None:
         super().__init__(forward_func, cell=cell, **keywords)
         check_choice("attention", attention, SIMILARITIES)
         check_choice("adversarial", adversarial, (None, *EPSILONS))
-        check_choice("debias", debias, shortcuts.REMEDIES)
-        self.attention, self.adversarial, self.debias = attention, adversarial, debias
+        self.attention, self.adversarial = attention, adversarial
         self.epsilon = None if epsilon is None else check_number("epsilon", epsilon, positive=True)
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
@@ -68,8 +68,8 @@ class VanillaAttention(SelfExplaining):
         return {"vanilla": vanilla, "probe": factory.mask_probe()}
 
     def recipe(self) -> Recipe:
-        if self.debias == "pretraining":
-            parts = ("vanilla.predicting", "vanilla.choosing")
+        if self._is_pretrained:
+            parts = (("vanilla.predicting",), "vanilla.choosing")
             return self._recipe(shortcuts.pretraining_phases(self._random_loss, self._loss, *parts))
         probe = ("probe",) if self.debias == "weighting" else ()
         return self._recipe([Phase(self._loss, ("vanilla", *probe))])
