@@ -31,7 +31,7 @@ def _on_minilm(method: Callable[..., Any], **keywords: Any) -> Any:
 
 ROWS = {
     "RNP": partial(_on_glove, RNP, continuity=0.3),
-    "HardKuma": partial(_on_glove, HardKuma),
+    "HardKuma": partial(_on_glove, HardKuma, transitions=0.2),
     "ThreePlayer": partial(_on_glove, ThreePlayer, continuity=0.3),
     "A2R": partial(_on_glove, A2R, span=5),
     "A2R, MiniLM": partial(_on_minilm, A2R, span=5),
@@ -39,7 +39,7 @@ ROWS = {
 #: Chosen on the validation split.
 SCHEDULES = {
     "RNP": {"epochs": 8, "learning_rate": 3e-3},
-    "HardKuma": {"epochs": 8, "learning_rate": 2e-3},
+    "HardKuma": {"epochs": 8, "learning_rate": 3e-3},
     "ThreePlayer": {"epochs": 8, "learning_rate": 3e-3},
     "A2R": {"epochs": 5, "learning_rate": 3e-3},
     "A2R, MiniLM": {"epochs": 5, "learning_rate": 2e-3},

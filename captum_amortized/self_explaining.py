@@ -22,6 +22,7 @@ from captum_amortized.models.own import OwnClassifier, OwnModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.networks.encoders import CELLS, EncoderOptions
 from captum_amortized.networks.pretrained import encoder_of
+from captum_amortized.sampling import log_shares
 from captum_amortized.schemas.interface import Context
 from captum_amortized.state import FittedState
 from captum_amortized.training import Phase, Recipe, supervised
@@ -29,6 +30,8 @@ from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Start
 
 _PREDICT_CHUNK = 2048
+# A random attention then lies mostly on one feature or two, as a trained one does.
+_RANDOM_SHARPNESS = 3.0
 # Over the encoder's width: 5e-5 for BERT-base, and 3e-4 for the smallest BERT.
 _FINE_TUNING_RATE = 0.04
 
@@ -156,6 +159,10 @@ class SelfExplaining(AmortizedAttribution):
     def _random_rationale(self, batch: Batch) -> Tensor:
         noise = torch.rand_like(batch.valid, dtype=torch.float)
         return top_features(noise, batch.valid, count_for(self.k, batch.valid))
+
+    def _random_attention(self, batch: Batch) -> Tensor:
+        gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()
+        return log_shares(_RANDOM_SHARPNESS * gumbel, batch.valid).exp()
 
     def _recipe(self, phases: Sequence[Phase]) -> Recipe:
         """Early stopping asks the model where there is one, and otherwise the labels."""

@@ -106,6 +106,15 @@ def test_hardkuma():
     assert loss(two_features()).item() == approx(expected)
 
 
+def test_hardkuma_opens_gates_that_have_all_but_closed():
+    shapes = torch.tensor([[[-9.0, 8.0]] * 2], requires_grad=True)
+    [loss] = with_fixed_networks(
+        HardKuma(tripled, k=1), generator=lambda _: shapes, predictor=[0.0, 1.0]
+    )
+    loss(two_features()).backward()
+    assert (shapes.grad[..., 1] > 1e-5).all()
+
+
 def test_multipliers_rise_with_a_broken_constraint_and_fall_with_a_kept_one():
     multipliers = Multipliers(2, rate=1.0)
     multipliers(torch.tensor([0.4, -0.2]))
@@ -168,7 +177,13 @@ def test_a_small_adversarial_step_raises_the_loss_as_the_gradient_says(kind):
     steepest = 1e-5 * unit * torch.autograd.grad(clean, start)[0].norm().item()
     _, _, perturbed = adversarial.adversarial_loss(kind, 1e-5, classifier, batch, lambda x: x[:, 0])
     gain = (perturbed - clean).item()
-    if kind.endswith("-at"):
+    if kind == "attention-iat":  # By the paper's formula, with a direction for each score.
+        slope = torch.autograd.grad(classifier.decode(batch, states, start.softmax(1))[0, 0], start)
+        directions = torch.nn.functional.normalize(start.T - start, dim=1)
+        weights = slope[0].T * directions
+        step = (weights / weights.norm() * directions).sum(dim=1)
+        assert gain == approx(1e-5 * (slope[0][0] @ step).item(), rel=0.01)
+    elif kind.endswith("-at"):
         assert gain == approx(steepest, rel=0.01)
     else:
         assert 0 < (abs(gain) if kind.endswith("rp") else gain) != approx(steepest, rel=0.01)

@@ -53,7 +53,7 @@ def test_seat_takes_a_mimic_with_its_model():
 @pytest.mark.parametrize("debias", ["pretraining", "weighting"])
 def test_attention_with_a_remedy_for_shortcuts_finds_the_cue(debias):
     explainer = VanillaAttention(None, debias=debias, width=16)
-    own_fit(explainer, 300, epochs=12, learning_rate=0.01)
+    own_fit(explainer, 300, epochs=16, learning_rate=0.01)
     tops = [explanation.top(1)[0][0] for explanation in explainer.explain(UNSEEN)]
     assert sum(top in problems.CUES for top in tops) >= 30
     trained = [phase.trains for phase in explainer.recipe().phases]
@@ -70,7 +70,7 @@ def test_substitution_is_the_nearest_word():
     vectors |= {twin: vectors[word] + 0.2 for word, twin in TWINS.items()}
     vectors["!"] = vectors["film"] + 0.01
     explainer = VanillaAttention(None, vectors={w: x.tolist() for w, x in vectors.items()})
-    own_fit(explainer, epochs=5, learning_rate=0.02)
+    own_fit(explainer, epochs=2, learning_rate=0.005)
     first, second = explainer.explain(["lovely film ! zebra", "superb plot ! zebra"])
     found = stability(explainer, [first.text], n_words=2)
     assert found.jsd.item() == approx(jensenshannon(first.scores, second.scores) ** 2, abs=1e-6)

@@ -16,8 +16,6 @@ from captum_amortized.sampling import categorical_masks, log_shares
 from captum_amortized.self_explaining import SelfExplaining
 from captum_amortized.training import Batch, Phase, Recipe
 
-_RANDOM_SHARPNESS = 3.0
-
 
 class A2R(SelfExplaining):
     """A rationale that follows a soft attention, and so does not lock with its predictor.
@@ -88,8 +86,7 @@ class A2R(SelfExplaining):
         return self._loss_under(batch, self._attention(batch))
 
     def _random_loss(self, batch: Batch) -> Tensor:
-        gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()
-        return self._loss_under(batch, log_shares(_RANDOM_SHARPNESS * gumbel, batch.valid).exp())
+        return self._loss_under(batch, self._random_attention(batch))
 
     def _loss_under(self, batch: Batch, attention: Tensor) -> Tensor:
         """Equations 11 and 12 in one: no gradient passes through the hard rationale."""

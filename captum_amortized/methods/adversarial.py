@@ -59,10 +59,7 @@ def adversarial_loss(
         assert isinstance(encoder, TokenEncoder)
         towards = encoder.tokens.neighbours(batch.features) - start.detach()[:, :, None]
         step = along_directions(slope, F.normalize(towards, dim=3))
-    elif kind == "attention-iat":
-        gaps = (start[:, :, None] - start[:, None]).detach() * batch.valid[:, None]
-        step = along_directions(slope[..., None], F.normalize(gaps, dim=2)[..., None])[..., 0]
-    else:
+    else:  # Attention-iAT too: its unit directions cancel, since each score is a single number.
         step = _unit(slope)
     return weights, logits, error(run(start + epsilon * step)[1])
 

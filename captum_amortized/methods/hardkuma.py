@@ -16,6 +16,7 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 _FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
+_TINY = 1e-30
 
 
 class Multipliers(nn.Module):
@@ -97,8 +98,10 @@ class HardKuma(SelfExplaining):
         a, b = self._shapes(batch)
         guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
-        surplus = (opened - count_for(self.k, batch.valid) / batch.valid.sum(dim=1)).mean()
-        # Too few is penalised as well: closed gates pass no gradient, and would never open again.
-        excesses = torch.stack([surplus, -surplus, edges.mean() - self.transitions])
+        share = opened.mean()
+        wanted = (count_for(self.k, batch.valid) / batch.valid.sum(dim=1)).mean()
+        # Too few is penalised as well, and in logs, since closed gates have almost no gradient.
+        shortfall = wanted * (wanted / (share + _TINY)).log()
+        excesses = torch.stack([share - wanted, shortfall, edges.mean() - self.transitions])
         penalty: Tensor = self.networks["multipliers"](excesses)
         return self.outputs.loss(guess, batch.outputs).mean() + penalty

@@ -11,11 +11,8 @@ from captum_amortized.methods.adversarial import EPSILONS, adversarial_loss
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.attention import SIMILARITIES, AttentionClassifier
 from captum_amortized.networks.encoders import TokenEncoder
-from captum_amortized.sampling import relaxed_k_hot
 from captum_amortized.self_explaining import SelfExplaining
 from captum_amortized.training import Batch, Phase, Recipe
-
-_RANDOM_TEMPERATURE = 0.5
 
 
 class VanillaAttention(SelfExplaining):
@@ -99,9 +96,6 @@ class VanillaAttention(SelfExplaining):
         return shortcuts.mask_neutral_loss(logits, wanted, from_mask, shares) + perturbed.mean()
 
     def _random_loss(self, batch: Batch) -> Tensor:
-        """The loss under an attention that falls on about ``k`` features at random."""
-        even = torch.zeros_like(batch.valid, dtype=torch.float)
-        chosen = relaxed_k_hot(even, batch.valid, self.k, _RANDOM_TEMPERATURE)
-        weights = chosen / chosen.sum(dim=1, keepdim=True)
+        weights = self._random_attention(batch)
         logits = self._vanilla.decode(batch, self._vanilla.encoder(batch), weights)
         return self.outputs.loss(logits, batch.outputs).mean()
