@@ -3,7 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from typing import Any, ClassVar, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from captum_amortized.errors import NotFittedError, check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features
 from captum_amortized.features.encoding import GRANULARITIES
-from captum_amortized.features.ranking import check_k
+from captum_amortized.features.ranking import check_k, count_for, top_features
 from captum_amortized.features.sources import read_texts
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.lexicon import Lexicon
@@ -22,6 +22,7 @@ from captum_amortized.models.own import OwnClassifier, OwnModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.networks.encoders import CELLS, EncoderOptions
 from captum_amortized.networks.pretrained import encoder_of
+from captum_amortized.sampling import log_shares
 from captum_amortized.schemas.interface import Context
 from captum_amortized.state import FittedState
 from captum_amortized.training import Phase, Recipe, supervised
@@ -29,6 +30,8 @@ from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Start
 
 _PREDICT_CHUNK = 2048
+# A random attention then lies mostly on one feature or two, as a trained one does.
+_RANDOM_SHARPNESS = 3.0
 # Over the encoder's width: 5e-5 for BERT-base, and 3e-4 for the smallest BERT.
 _FINE_TUNING_RATE = 0.04
 
@@ -63,11 +66,15 @@ class SelfExplaining(AmortizedAttribution):
         window: The most tokens to encode at once; longer texts are read in windows. The default
             is a Hugging Face encoder's limit, or 128 for a recurrent layer.
         label_names: Without a model, the classes' names.
+        debias: ``"pretraining"`` trains the predictor on random explanations, and then freezes it.
+            ``"auto"`` does so with ``backbone="hidden"``: those states tell the answer, which a
+            generator would pass on as a code. ``None`` trains the two together, as the papers do.
     """
 
     score_kind = "selection"
     is_class_specific = False
     unsaved_keywords = ("vectors",)
+    _remedies: ClassVar[tuple[str | None, ...]] = ("auto", None, "pretraining")
 
     def __init__(
         self,
@@ -84,7 +91,9 @@ class SelfExplaining(AmortizedAttribution):
         width: int = 100,
         window: int | None = None,
         label_names: Sequence[str] | None = None,
+        debias: str | None = "auto",
     ) -> None:
+        check_choice("debias", debias, self._remedies)
         check_choice("granularity", granularity, (None, *GRANULARITIES))
         check_choice("finetune", finetune, (True, False))
         check_choice("cell", cell, CELLS)
@@ -103,6 +112,7 @@ class SelfExplaining(AmortizedAttribution):
         self.finetune, self.cell, self.width = finetune, cell, check_count("width", width, 2)
         self.window = None if window is None else check_count("window", window, 3)
         self.label_names = None if label_names is None else [str(name) for name in label_names]
+        self.debias = debias
 
     @abstractmethod
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -141,6 +151,18 @@ class SelfExplaining(AmortizedAttribution):
     @property
     def _options(self) -> EncoderOptions:
         return EncoderOptions(self.cell, self.width, self.window, self.finetune)
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return self.debias == "pretraining" or (self.debias, self.backbone) == ("auto", "hidden")
+
+    def _random_rationale(self, batch: Batch) -> Tensor:
+        noise = torch.rand_like(batch.valid, dtype=torch.float)
+        return top_features(noise, batch.valid, count_for(self.k, batch.valid))
+
+    def _random_attention(self, batch: Batch) -> Tensor:
+        gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()
+        return log_shares(_RANDOM_SHARPNESS * gumbel, batch.valid).exp()
 
     def _recipe(self, phases: Sequence[Phase]) -> Recipe:
         """Early stopping asks the model where there is one, and otherwise the labels."""

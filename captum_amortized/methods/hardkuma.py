@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from captum_amortized.errors import check_number
 from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import expected_shares, kumaraswamy_masks, kumaraswamy_nonzero
 from captum_amortized.self_explaining import SelfExplaining
@@ -15,6 +16,7 @@ from captum_amortized.training import Batch, Phase, Recipe
 
 _FIRST_MULTIPLIER, _SMALLEST_MULTIPLIER, _LARGEST_MULTIPLIER = 0.1, 1e-4, 5.0
 _SMALLEST_SHAPE, _LARGEST_SHAPE = 0.02, 100.0
+_TINY = 1e-30
 
 
 class Multipliers(nn.Module):
@@ -72,6 +74,9 @@ class HardKuma(SelfExplaining):
         }
 
     def recipe(self) -> Recipe:
+        if self._is_pretrained:
+            phases = pretraining_phases(self._random_loss, self._loss, ("predictor",), "generator")
+            return self._recipe(phases)
         return self._recipe([Phase(self._loss, ("generator", "predictor"), lagging=("generator",))])
 
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -84,13 +89,19 @@ class HardKuma(SelfExplaining):
         a, b = shapes.clamp(max=_LARGEST_SHAPE).unbind(dim=2)
         return a, b
 
+    def _random_loss(self, batch: Batch) -> Tensor:
+        guess = self.networks["predictor"](batch, self._random_rationale(batch))
+        return self.outputs.loss(guess, batch.outputs).mean()
+
     def _loss(self, batch: Batch) -> Tensor:
         """The predictor's loss, and the Lagrangian of the expected L0 and fused-lasso norms."""
         a, b = self._shapes(batch)
         guess = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
-        surplus = (opened - count_for(self.k, batch.valid) / batch.valid.sum(dim=1)).mean()
-        # Too few is penalised as well: closed gates pass no gradient, and would never open again.
-        excesses = torch.stack([surplus, -surplus, edges.mean() - self.transitions])
+        share = opened.mean()
+        wanted = (count_for(self.k, batch.valid) / batch.valid.sum(dim=1)).mean()
+        # Too few is penalised as well, and in logs, since closed gates have almost no gradient.
+        shortfall = wanted * (wanted / (share + _TINY)).log()
+        excesses = torch.stack([share - wanted, shortfall, edges.mean() - self.transitions])
         penalty: Tensor = self.networks["multipliers"](excesses)
         return self.outputs.loss(guess, batch.outputs).mean() + penalty

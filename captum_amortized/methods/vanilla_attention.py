@@ -11,11 +11,8 @@ from captum_amortized.methods.adversarial import EPSILONS, adversarial_loss
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.attention import SIMILARITIES, AttentionClassifier
 from captum_amortized.networks.encoders import TokenEncoder
-from captum_amortized.sampling import relaxed_k_hot
 from captum_amortized.self_explaining import SelfExplaining
 from captum_amortized.training import Batch, Phase, Recipe
-
-_RANDOM_TEMPERATURE = 0.5
 
 
 class VanillaAttention(SelfExplaining):
@@ -32,10 +29,12 @@ class VanillaAttention(SelfExplaining):
             and ``"attention-rp"`` moves those at random.
         epsilon: The L2 norm of an example's perturbation; for embeddings, in their standard
             deviations. The default depends on its kind.
-        debias: A remedy for shortcuts, as for :class:`L2X`.
         cell: As for :class:`SelfExplaining`, but an LSTM by default.
-        **keywords: Those of :class:`SelfExplaining`.
+        **keywords: Those of :class:`SelfExplaining`. ``debias`` may also be ``"weighting"``, as
+            for :class:`L2X`.
     """
+
+    _remedies = ("auto", *shortcuts.REMEDIES)
 
     def __init__(
         self,
@@ -44,15 +43,13 @@ class VanillaAttention(SelfExplaining):
         attention: str = "additive",
         adversarial: str | None = None,
         epsilon: float | None = None,
-        debias: str | None = None,
         cell: str = "lstm",
         **keywords: Any,
     ) -> None:
         super().__init__(forward_func, cell=cell, **keywords)
         check_choice("attention", attention, SIMILARITIES)
         check_choice("adversarial", adversarial, (None, *EPSILONS))
-        check_choice("debias", debias, shortcuts.REMEDIES)
-        self.attention, self.adversarial, self.debias = attention, adversarial, debias
+        self.attention, self.adversarial = attention, adversarial
         self.epsilon = None if epsilon is None else check_number("epsilon", epsilon, positive=True)
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
@@ -68,8 +65,8 @@ class VanillaAttention(SelfExplaining):
         return {"vanilla": vanilla, "probe": factory.mask_probe()}
 
     def recipe(self) -> Recipe:
-        if self.debias == "pretraining":
-            parts = ("vanilla.predicting", "vanilla.choosing")
+        if self._is_pretrained:
+            parts = (("vanilla.predicting",), "vanilla.choosing")
             return self._recipe(shortcuts.pretraining_phases(self._random_loss, self._loss, *parts))
         probe = ("probe",) if self.debias == "weighting" else ()
         return self._recipe([Phase(self._loss, ("vanilla", *probe))])
@@ -99,9 +96,6 @@ class VanillaAttention(SelfExplaining):
         return shortcuts.mask_neutral_loss(logits, wanted, from_mask, shares) + perturbed.mean()
 
     def _random_loss(self, batch: Batch) -> Tensor:
-        """The loss under an attention that falls on about ``k`` features at random."""
-        even = torch.zeros_like(batch.valid, dtype=torch.float)
-        chosen = relaxed_k_hot(even, batch.valid, self.k, _RANDOM_TEMPERATURE)
-        weights = chosen / chosen.sum(dim=1, keepdim=True)
+        weights = self._random_attention(batch)
         logits = self._vanilla.decode(batch, self._vanilla.encoder(batch), weights)
         return self.outputs.loss(logits, batch.outputs).mean()
