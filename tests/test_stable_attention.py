@@ -67,7 +67,7 @@ def test_word_iat_needs_tokens():
 
 def test_substitution_is_the_nearest_word():
     vectors = dict(zip(TWINS, torch.eye(3), strict=True))
-    vectors |= {twin: vectors[word] + 0.2 for word, twin in TWINS.items()}
+    vectors |= {twin: vectors[word] + 0.2 * vectors[word].roll(1) for word, twin in TWINS.items()}
     vectors["!"] = vectors["film"] + 0.01
     explainer = VanillaAttention(None, vectors={w: x.tolist() for w, x in vectors.items()})
     own_fit(explainer, epochs=2, learning_rate=0.005)
