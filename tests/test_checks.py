@@ -145,6 +145,11 @@ def test_sanity_on_a_hugging_face_model(cue_model, cue_texts, text_explainer):
         diagnostics.model_randomization(linear, rows(5), FeatureAblation)
 
 
+def test_sanity_reads_a_stream_of_rows_for_both_models():
+    found = diagnostics.model_randomization(nn.Linear(5, 2), iter(rows(4)), FeatureAblation)
+    assert found.repeated.tolist() == approx([1] * 4)
+
+
 def test_rank_correlation_with_ties_and_padding():
     first, second = rows(6, 9).round(), rows(6, 9, seed=1).round()
     lengths = [9, 8, 7, 6, 5, 1]

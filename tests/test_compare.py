@@ -227,6 +227,11 @@ def test_noise_suits_the_embeddings_and_the_budget_also_in_inference_mode(cue_mo
     assert found.cost("smooth")["queries"] == 40
 
 
+def test_a_layer_method_that_cannot_read_ids_is_refused(cue_model):
+    with pytest.raises(ValueError, match="cannot read ids"):
+        compare(TextClassifier(*cue_model), TEXTS, [attr.LayerConductance])
+
+
 def test_small_figures_keep_their_digits_and_streams_serve_twice():
     streams = (iter(x) for x in (torch.full((3, 1), 0.0012), rows(40, 1)))
     entries = [(FastSHAP, {"epochs": 1, "max_queries": 300})]

@@ -166,7 +166,7 @@ def test_a_loaded_explainer_does_not_train_with_another_teacher(tmp_path):
         ({"teacher": lambda f: f}, ValueError, "no Captum attribution"),
         ({"teacher": attr.LayerIntegratedGradients}, ValueError, "missing.*'layer'"),
         ({"teacher_options": {"n_sample": 3}}, ValueError, "takes no 'n_sample'"),
-        ({"teacher_options": {"baselines": 1.0}}, ValueError, "give baselines to fit"),
+        ({"teacher_options": {"baselines": 1.0}}, ValueError, "give baselines with the inputs"),
         ({"teacher_options": {"target": 1}}, ValueError, "cannot hold 'target'"),
         ({"teacher_options": {"n_samples": 500}}, ValueError, "max_queries is too small"),
         ({"teacher": attr.Saliency(lambda x: linear(x.detach()))}, ValueError, "differentiable"),
