@@ -26,6 +26,7 @@ _DRIFTS = {
 
 
 def _movies() -> str:
+    rows = sorted(read_rows("movies_test").items(), key=lambda item: np.mean(item[1]["f1"]))
     shown = ("precision", "recall", "iou_f1", "auprc", "accuracy")
     return markdown(
         [
@@ -45,7 +46,7 @@ def _movies() -> str:
                 _PUBLISHED_F1.get(name, ""),
                 *(f"{100 * row[key]:.1f}" if key in row else "" for key in shown),
             ]
-            for name, row in read_rows("movies_test").items()
+            for name, row in rows
         ),
     )
 
