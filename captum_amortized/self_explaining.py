@@ -13,7 +13,7 @@ from captum_amortized.errors import NotFittedError, check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features
 from captum_amortized.features.encoding import GRANULARITIES
-from captum_amortized.features.ranking import check_k, count_for, top_features
+from captum_amortized.features.ranking import check_k
 from captum_amortized.features.sources import read_texts
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.lexicon import Lexicon
@@ -155,10 +155,6 @@ class SelfExplaining(AmortizedAttribution):
     @property
     def _is_pretrained(self) -> bool:
         return self.debias == "pretraining" or (self.debias, self.backbone) == ("auto", "hidden")
-
-    def _random_rationale(self, batch: Batch) -> Tensor:
-        noise = torch.rand_like(batch.valid, dtype=torch.float)
-        return top_features(noise, batch.valid, count_for(self.k, batch.valid))
 
     def _random_attention(self, batch: Batch) -> Tensor:
         gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from captum_amortized.errors import check_count
 from captum_amortized.features.arguments import TensorOrTuple
-from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.features.ranking import random_features
 from captum_amortized.metrics.interface import Keywords, direction
 from captum_amortized.metrics.removal import Experiment, Outcome
 from captum_amortized.models.batch import Batch
@@ -19,6 +19,7 @@ from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.loop import Schedule, train
 from captum_amortized.training.randomness import seeded
 from captum_amortized.training.recipe import Phase, Recipe
+from captum_amortized.training.stages import held_out_loss
 
 _N_FOLDS, _FEWEST_INPUTS = 3, 30
 _BATCH_SIZE, _N_STEPS, _N_CHECKS = 32, 600, 10
@@ -89,8 +90,7 @@ def eval_x(
     """
 
     def at_random(batch: Batch) -> Tensor:
-        noise = torch.rand_like(batch.valid, dtype=torch.float)
-        return top_features(noise, batch.valid, count_for(k, batch.valid))
+        return random_features(batch.valid, k)
 
     experiment = Experiment(forward_func, inputs, attributions, **keywords)
     return _cross_fitted(experiment, experiment.top(k), at_random, epochs, seed)
@@ -152,19 +152,13 @@ def _trained(
     def loss(batch: Batch) -> Tensor:
         return oracle.outputs.loss(network(batch, masks(batch)), batch.outputs).mean()
 
-    @torch.no_grad()
-    def validate() -> float:
-        with seeded(0):
-            batches = map(held.batch, held.plan_batches(_BATCH_SIZE))
-            return sum(float(loss(batch)) * len(batch) for batch in batches) / len(held)
-
     train(
         nn.ModuleDict({"network": network}),
         Recipe([Phase(loss, ("network",))]),
         training,
         Schedule(epochs, _BATCH_SIZE, None, show_progress=False),
         query_rounds=(),
-        validate=validate,
+        validate=lambda: held_out_loss(loss, held, _BATCH_SIZE),
         max_checks=_N_CHECKS,
         default_steps=_N_STEPS,
     )

@@ -15,6 +15,7 @@ from captum_amortized.diagnostics.contestants import Run
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.display.tables import Cells, html_table, printable, text_table
 from captum_amortized.errors import check_choice
+from captum_amortized.features.ranking import describe_k
 from captum_amortized.metrics.curves import TENTHS, deletion_curve, insertion_curve
 
 if TYPE_CHECKING:
@@ -160,9 +161,8 @@ class Comparison:
         return words + _ARROWS[self._directions[metric]]
 
     def _tables(self, width: int) -> Iterator[tuple[str, Cells]]:
-        k, seeds = self._k, max(len(entry.runs) for entry in self._entries.values())
-        top = f"top {k}" if isinstance(k, int) else f"top {k * 100:g}% of"
-        about = f"{len(self._case.features):,} inputs, {top} features"
+        seeds = max(len(entry.runs) for entry in self._entries.values())
+        about = f"{len(self._case.features):,} inputs, {describe_k(self._k)}"
         about += f", {seeds} seeds" * (seeds > 1)
         others = [method for method in self.methods if method != self.reference]
         for title, methods, less, sign in (

@@ -47,3 +47,13 @@ def top_features(scores: Tensor, valid: Tensor, counts: Tensor) -> Tensor:
     """Mark each example's ``counts`` highest-scoring features. Ties go to the earlier feature."""
     order = scores.masked_fill(~valid, -torch.inf).argsort(dim=-1, descending=True, stable=True)
     return (order.argsort(dim=-1) < counts[..., None]) & valid
+
+
+def random_features(valid: Tensor, k: int | float) -> Tensor:
+    """Mark ``k`` of each example's features at random."""
+    return top_features(torch.rand(valid.shape, device=valid.device), valid, count_for(k, valid))
+
+
+def describe_k(k: int | float) -> str:
+    """The top ``k`` features, in words."""
+    return f"top {k} features" if isinstance(k, int) else f"top {k * 100:g}% of features"

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_number
-from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.features.ranking import count_for, random_features, top_features
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import expected_shares, kumaraswamy_masks, kumaraswamy_nonzero
@@ -90,7 +90,7 @@ class HardKuma(SelfExplaining):
         return a, b
 
     def _random_loss(self, batch: Batch) -> Tensor:
-        guess = self.networks["predictor"](batch, self._random_rationale(batch))
+        guess = self.networks["predictor"](batch, random_features(batch.valid, self.k))
         return self.outputs.loss(guess, batch.outputs).mean()
 
     def _loss(self, batch: Batch) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
-from captum_amortized.features.ranking import count_for, top_features
+from captum_amortized.features.ranking import count_for, random_features, top_features
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import (
@@ -111,7 +111,7 @@ class RNP(SelfExplaining):
         return error, error
 
     def _random_loss(self, batch: Batch) -> Tensor:
-        return self._play(batch, self._random_rationale(batch))[0].mean()
+        return self._play(batch, random_features(batch.valid, self.k))[0].mean()
 
     def _loss(self, batch: Batch) -> Tensor:
         """The predictors' loss, the policy gradient of the cost, and the expected penalties."""

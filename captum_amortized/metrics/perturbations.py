@@ -9,7 +9,7 @@ from captum_amortized.errors import check_choice, check_count
 from captum_amortized.features.arguments import TensorOrTuple, format_inputs
 from captum_amortized.features.core import Features
 from captum_amortized.features.encoding import TextBatch
-from captum_amortized.features.ranking import check_k, count_for, top_features
+from captum_amortized.features.ranking import check_k, random_features
 from captum_amortized.features.text import batch_features
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.networks.tokens import nearest_rows
@@ -35,7 +35,7 @@ def word_removal(
 
     def perturb(inputs: TensorOrTuple, _baselines: object = None) -> tuple[Tensor, Tensor]:
         features = _repeated_like(whole, inputs)
-        removed = _at_random(features.valid, k)
+        removed = random_features(features.valid, k)
         weights = removed / _sizes(features).clamp(min=1) if reduce == "mean" else removed.float()
         return features.spread(weights)[0], features.remove(~removed)[0]
 
@@ -72,7 +72,7 @@ class Substitution:
     def __call__(self, features: Features) -> Tensor:
         ids = features.inputs[0].cpu().clone()
         whole = (features.spread(_sizes(features))[0].cpu() == 1) & torch.isin(ids, self._words)
-        chosen = _at_random(whole, self._count)
+        chosen = random_features(whole, self._count)
         vectors = self._vectors[torch.searchsorted(self._words, ids[chosen])]
         ids[chosen] = self._words[nearest_rows(vectors, self._vectors, 1)[:, 0]]
         return ids.to(features.device)
@@ -81,10 +81,6 @@ class Substitution:
 def _sizes(features: Features) -> Tensor:
     ones = torch.ones(*features.inputs[0].shape, 1, device=features.device)
     return features.pool((ones,), mean=False)[..., 0]
-
-
-def _at_random(valid: Tensor, k: int | float) -> Tensor:
-    return top_features(torch.rand(valid.shape, device=valid.device), valid, count_for(k, valid))
 
 
 def _repeated_like(features: Features, inputs: TensorOrTuple) -> Features:

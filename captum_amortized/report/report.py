@@ -8,6 +8,7 @@ from typing import Any
 
 from captum_amortized.display.tables import text_table
 from captum_amortized.errors import check_number
+from captum_amortized.features.ranking import describe_k
 
 _MOST_CLASSES_SHOWN = 12
 _PEER_QUERIES = 200
@@ -107,9 +108,8 @@ class Report(Quality):
         return cls(**values | rebuilt)
 
     def __repr__(self) -> str:
-        kept = f"top {self.k}" if isinstance(self.k, int) else f"top {self.k * 100:g}% of"
         source = "held-out " if self.n_trained else ""
-        lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {kept} features", ""]
+        lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {describe_k(self.k)}", ""]
         lines += [*self._table(), "", f"Model outputs: {self.output}."]
         lines += self._checks()
         cost = f"{self.queries:,} model queries in {self.seconds:.1f} s."

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from captum_amortized.models.batch import Batch
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.report.judging import run_trial
 from captum_amortized.state import FittedState
@@ -46,13 +47,19 @@ def train_stages(
 
 
 @torch.no_grad()
+def held_out_loss(loss: Callable[[Batch], torch.Tensor], cache: QueryCache, size: int) -> float:
+    """The mean loss per example, with the same random draws every time."""
+    with seeded(0):
+        batches = map(cache.batch, cache.plan_batches(size))
+        return sum(float(loss(batch)) * len(batch) for batch in batches) / len(cache)
+
+
+@torch.no_grad()
 def _validate(
     method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, size: int
 ) -> float:
-    if (loss := recipe.validation_loss) is not None:
-        with seeded(0):
-            batches = map(cache.batch, cache.plan_batches(size))
-            return sum(float(loss(batch)) * len(batch) for batch in batches) / len(cache)
+    if recipe.validation_loss is not None:
+        return held_out_loss(recipe.validation_loss, cache, size)
     scores = judged_scores(method.score, oracle, cache, size)
     trial = run_trial(oracle, cache.features, cache.reading.outputs, scores, method.report_k)
     return -float(trial.merit().mean())
