@@ -9,6 +9,7 @@ from captum_amortized.methods.a2r import A2R
 from captum_amortized.methods.aim import AIM
 from captum_amortized.methods.cxplain import CXPlain
 from captum_amortized.methods.distilled import Distilled
+from captum_amortized.methods.fast_ablation import FastAblation
 from captum_amortized.methods.fastshap import FastSHAP
 from captum_amortized.methods.hardkuma import HardKuma
 from captum_amortized.methods.invase import INVASE
@@ -21,6 +22,7 @@ from captum_amortized.methods.three_player import ThreePlayer
 from captum_amortized.methods.vanilla_attention import VanillaAttention
 from captum_amortized.methods.vibi import VIBI
 from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.refinement.corpus import refine_corpus
 from captum_amortized.report.report import Report
 
 __all__ = [
@@ -38,6 +40,7 @@ __all__ = [
     "Distilled",
     "Explanation",
     "FaithfulnessWarning",
+    "FastAblation",
     "FastSHAP",
     "HardKuma",
     "NotFittedError",
@@ -47,5 +50,6 @@ __all__ = [
     "VanillaAttention",
     "__version__",
     "compare",
+    "refine_corpus",
     "summarize",
 ]

@@ -23,7 +23,7 @@ from captum_amortized.errors import (
     check_number,
     refuse_keywords,
 )
-from captum_amortized.explaining import explain_chunks
+from captum_amortized.explaining import Request
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_inputs
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
@@ -36,10 +36,11 @@ from captum_amortized.report.report import Report
 from captum_amortized.schemas.factory import learn_schema
 from captum_amortized.schemas.interface import Context
 from captum_amortized.state import FittedState
+from captum_amortized.team import Team
 from captum_amortized.training import fitting
 from captum_amortized.training.budget import FEWEST_QUERIES
 from captum_amortized.training.examples import Examples, format_labels
-from captum_amortized.training.loop import Schedule
+from captum_amortized.training.loop import Schedule, batch_share
 from captum_amortized.training.material import Material, Start
 from captum_amortized.training.measuring import measure
 from captum_amortized.training.randomness import seeded
@@ -103,6 +104,7 @@ class AmortizedAttribution(Attribution, ABC):
         self.output = output
         self._state: FittedState | None = None
         self._lost_keywords: tuple[str, ...] = ()
+        self._writes = True
 
     # What a method defines.
 
@@ -116,7 +118,7 @@ class AmortizedAttribution(Attribution, ABC):
 
     @abstractmethod
     def score(self, batch: Batch) -> Tensor:
-        """``(B, d)`` scores, or ``(B, d, C)`` for a class-specific method."""
+        """``(B, d)`` scores, for ``batch.targets`` if it is class-specific; or ``(B, d, C)``."""
 
     @property
     def report_k(self) -> int | float:
@@ -160,6 +162,7 @@ class AmortizedAttribution(Attribution, ABC):
         seed: int = 0,
         show_progress: bool = True,
         init_from: "str | PathLike[str] | AmortizedAttribution | None" = None,
+        distributed: bool = False,
     ) -> Explainer:
         """Train the explainer against the model, and measure it on held-out inputs.
 
@@ -185,6 +188,8 @@ class AmortizedAttribution(Attribution, ABC):
             seed: The same seed gives the same fit.
             show_progress: Whether to draw progress bars.
             init_from: An explainer, or its saved folder, whose weights to start from.
+            distributed: Whether all the processes of ``torch.distributed`` make this call, and
+                share the work. ``max_queries`` and ``batch_size`` are then totals over them.
 
         Returns:
             The explainer itself.
@@ -197,18 +202,20 @@ class AmortizedAttribution(Attribution, ABC):
                 f"This explainer was saved without its {self._lost_keywords[0]}. To train it "
                 f"further, build a new {self.get_name()} with that, and fit it with init_from."
             )
+        team = Team.join(distributed)
         schedule = Schedule(
             None if epochs is None else check_count("epochs", epochs),
-            check_count("batch_size", batch_size),
+            batch_share(check_count("batch_size", batch_size), team),
             None
             if learning_rate is None
             else check_number("learning_rate", learning_rate, positive=True),
-            show_progress,
+            show_progress and team.leads,
+            team,
         )
         if max_queries is not None:
-            max_queries = check_count("max_queries", max_queries, FEWEST_QUERIES)
+            max_queries = check_count("max_queries", max_queries, FEWEST_QUERIES * team.size)
         context = Context(baselines, feature_mask, additional_forward_args)
-        seed = check_count("seed", seed, 0)
+        seed = team.follow(check_count("seed", seed, 0))
         trainee, start = copy.copy(self), self._start_from(init_from)
         with seeded(seed), torch.inference_mode(False):  # A DataLoader draws random numbers.
             inputs = trainee._take_up(inputs, start)
@@ -226,7 +233,7 @@ class AmortizedAttribution(Attribution, ABC):
         )
         with seeded(seed), torch.inference_mode(False), torch.enable_grad():
             trainee._train(material, schedule, max_queries)
-        vars(self).update(vars(trainee))
+        vars(self).update(vars(trainee), _writes=team.leads)
         for doubt in self.report.warnings:
             warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
         return self
@@ -240,6 +247,7 @@ class AmortizedAttribution(Attribution, ABC):
         additional_forward_args: object = None,
         feature_mask: TensorOrTuple | None = None,
         *,
+        refine: int = 0,
         perturbations_per_eval: int = 1,
         show_progress: bool = False,
         **unsupported: object,
@@ -254,6 +262,9 @@ class AmortizedAttribution(Attribution, ABC):
             additional_forward_args: Passed to the model after the inputs.
             feature_mask: That of the fit, which is also the default. For text it is
                 ``batch.feature_mask``; without it, words are rebuilt from the ids.
+            refine: The most queries to spend on each input, beyond its prediction, in search of
+                better top features. The scores keep their values, and go to the features in the
+                improved order.
             perturbations_per_eval: Ignored; accepted so that classes can be swapped.
             show_progress: Likewise.
             **unsupported: Refused, with advice.
@@ -263,15 +274,12 @@ class AmortizedAttribution(Attribution, ABC):
             score, and special tokens and padding have 0.
         """
         refuse_keywords(unsupported)
-        state = self._fitted()
+        request = self._request(refine)
         tensors = format_inputs(inputs)
-        features = state.schema.features(
+        features = request.state.schema.features(
             tensors, Context(baselines, feature_mask, additional_forward_args)
         )
-        targets = resolve_target(target, len(features), self.outputs)
-        scored = state.score(
-            self.score, features, self.outputs.predicted if targets is None else targets
-        )
+        scored = request.score(features, resolve_target(target, len(features), self.outputs))
         results = tuple(map(_shaped_like, features.spread(scored.scores), tensors))
         return results if isinstance(inputs, tuple) else results[0]
 
@@ -283,13 +291,17 @@ class AmortizedAttribution(Attribution, ABC):
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
+        refine: int = 0,
+        distributed: bool = False,
     ) -> list[Explanation]:
         """An :class:`Explanation` for each input.
 
-        ``inputs`` is anything that :meth:`fit` takes. The rest is as for :meth:`attribute`.
+        ``inputs`` is anything that :meth:`fit` takes. With ``distributed``, all the processes of
+        ``torch.distributed`` make this call with the same inputs, share the work, and get all the
+        results. The rest is as for :meth:`attribute`.
         """
         context = Context(baselines, feature_mask, additional_forward_args)
-        return list(self._explanations(inputs, target, context, _EXPLAIN_CHUNK))
+        return list(self._stream(inputs, target, context, _EXPLAIN_CHUNK, refine, distributed))
 
     def iter_explain(
         self,
@@ -299,11 +311,14 @@ class AmortizedAttribution(Attribution, ABC):
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
+        refine: int = 0,
+        distributed: bool = False,
         chunk_size: int = 256,
     ) -> Iterator[Explanation]:
-        """:meth:`explain` for any iterable, which is read ``chunk_size`` inputs at a time."""
+        """:meth:`explain` for any iterable. Each process reads ``chunk_size`` at a time."""
         context = Context(baselines, feature_mask, additional_forward_args)
-        return self._explanations(inputs, target, context, check_count("chunk_size", chunk_size))
+        size = check_count("chunk_size", chunk_size)
+        return self._stream(inputs, target, context, size, refine, distributed)
 
     def evaluate(
         self,
@@ -325,11 +340,16 @@ class AmortizedAttribution(Attribution, ABC):
             )
         labels = format_labels(labels, corpus.size)
         examples = Examples.load(corpus, torch.arange(corpus.size), labels)
-        return replace(measure(self, state, examples), n_inputs=corpus.size)
+        return replace(measure(self, state, examples, Team()), n_inputs=corpus.size)
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
-        """Save the explainer, without its model. An earlier save stays whole until this one is."""
-        saved.save(Path(folder), self, self._fitted(), self.unsaved_keywords, self._lost_keywords)
+        """Save the explainer, without its model. An earlier save stays whole until this one is.
+
+        After a distributed fit only the first process writes. The others do not wait for it.
+        """
+        state = self._fitted()
+        if self._writes:
+            saved.save(Path(folder), self, state, self.unsaved_keywords, self._lost_keywords)
 
     @classmethod
     def from_pretrained(
@@ -413,12 +433,22 @@ class AmortizedAttribution(Attribution, ABC):
         factory = NetworkFactory(state.blueprint, state.oracle, custom)
         state.networks = nn.ModuleDict(self.build_networks(factory)).eval()
 
-    def _explanations(
-        self, inputs: object, target: Target, context: Context, chunk_size: int
+    def _request(self, refine: int) -> Request:
+        refine = check_count("refine", refine, 0)
+        return Request(self._fitted(), self.score, self.score_kind, self.report_k, refine)
+
+    def _stream(
+        self,
+        inputs: object,
+        target: Target,
+        context: Context,
+        chunk_size: int,
+        refine: int,
+        distributed: bool,
     ) -> Iterator[Explanation]:
-        state = self._fitted()
-        chunks = state.schema.chunks(inputs, context, chunk_size)
-        return explain_chunks(state, self.score, self.score_kind, chunks, target)
+        request, team = self._request(refine), Team.join(distributed)
+        portions = request.state.schema.portions(inputs, context, chunk_size * team.size)
+        return request.stream(portions, target, team)
 
 
 def _shaped_like(scores: Tensor, x: Tensor) -> Tensor:

@@ -10,10 +10,11 @@ _ATTRIBUTE_KEYWORDS = (
     "target",
     "additional_forward_args",
     "feature_mask",
+    "refine",
     "show_progress",
     "perturbations_per_eval",
 )
-_EFFORT = "The work is done by fit(), so raise its max_queries for better scores."
+_EFFORT = "For better scores, raise the max_queries of fit(), or pass refine=16."
 _ADVICE = {
     **dict.fromkeys(("n_steps", "n_samples", "method", "internal_batch_size"), _EFFORT),
     **dict.fromkeys(

@@ -1,48 +1,98 @@
 """From a stream of inputs to a stream of explanations."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, zip_longest
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from captum_amortized.display.explanation import Explanation
+from captum_amortized.features.core import Features
 from captum_amortized.inference import Scored
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.models.targets import Target, listed_targets, resolve_target
-from captum_amortized.schemas.interface import Chunk
+from captum_amortized.refinement.search import Search
+from captum_amortized.schemas.interface import Chunk, Corpus
 from captum_amortized.state import FittedState
+from captum_amortized.team import Team
 
 
-def explain_chunks(
-    state: FittedState,
-    hook: Callable[[Batch], Tensor],
-    score_kind: str,
-    chunks: Iterator[Chunk],
-    target: Target,
-) -> Iterator[Explanation]:
-    """Explain each chunk as it arrives. A list of targets runs alongside the inputs."""
-    outputs, listed, done = state.oracle.outputs, listed_targets(target), 0
-    for chunk in chunks:
-        features = chunk.features
-        start, done = done, done + len(features)
+@dataclass(frozen=True)
+class Request:
+    """A fitted method, and how much it may spend on each input beyond the prediction."""
+
+    state: FittedState
+    hook: Callable[[Batch], Tensor]
+    score_kind: str
+    k: int | float
+    refine: int = 0
+
+    def score(self, features: Features, targets: Tensor | None, *, predict: bool = False) -> Scored:
+        """The scores for ``targets``, or else for the predicted classes."""
+        chosen = self.state.oracle.outputs.predicted if targets is None else targets
+        scored = self.state.score(self.hook, features, chosen, predict=predict or self.refine > 0)
+        if not self.refine:
+            return scored
+        search = self.search(features, scored, targets)
+        search.spend_on_each(self.refine)
+        return replace(scored, scores=search.scores())
+
+    def search(self, features: Features, scored: Scored, targets: Tensor | None) -> Search:
+        """A search for better top features than those of ``scored``, which has the prediction."""
+        assert scored.logits is not None
+        classes = self._classes(scored, targets)
+        return Search(self.state.oracle, features, scored.logits, classes, scored.scores, self.k)
+
+    def describe(self, chunk: Chunk, scored: Scored, targets: Tensor | None) -> list[Explanation]:
+        """A chunk's scores as explanations."""
+        classes, outputs = self._classes(scored, targets), self.state.oracle.outputs
+        return list(explanations_of(chunk, scored, classes, outputs, self.score_kind))
+
+    def stream(
+        self, portions: Iterator[Corpus], target: Target, team: Team
+    ) -> Iterator[Explanation]:
+        """Explain each portion as it arrives. In a team, each process takes a share of its rows."""
+        for portion, targets in with_targets(portions, target, self.state.oracle.outputs):
+            _check_alike(portion, team)
+            own = []
+            if len(rows := team.share(torch.arange(portion.size))):
+                chunk, given = portion.load(rows), None if targets is None else targets[rows]
+                scored = self.score(chunk.features, given, predict=given is None)
+                own = self.describe(chunk, scored, given)
+            yield from filter(None, chain.from_iterable(zip_longest(*team.gather(own))))
+        _check_alike(None, team)
+
+    def _classes(self, scored: Scored, targets: Tensor | None) -> Tensor:
+        if targets is not None:
+            return targets
+        assert scored.logits is not None
+        return self.state.oracle.outputs.predicted(scored.logits)
+
+
+def with_targets(
+    portions: Iterator[Corpus], target: Target, outputs: OutputSpace
+) -> Iterator[tuple[Corpus, Tensor | None]]:
+    """Each portion with its classes, if any are given. A list of them runs alongside the inputs."""
+    listed, done = listed_targets(target), 0
+    for portion in portions:
+        start, done = done, done + portion.size
         if listed is not None and done > len(listed):
             raise ValueError(f"target has {len(listed)} entries, and there are more inputs.")
-        targets = resolve_target(
-            target if listed is None else listed[start:done], len(features), outputs
-        )
-        scored = state.score(
-            hook,
-            features,
-            outputs.predicted if targets is None else targets,
-            predict=targets is None,
-        )
-        if targets is None:
-            assert scored.logits is not None
-            targets = outputs.predicted(scored.logits)
-        yield from explanations_of(chunk, scored, targets, outputs, score_kind)
+        own = target if listed is None else listed[start:done]
+        yield portion, resolve_target(own, portion.size, outputs)
     if listed is not None and done != len(listed):
         raise ValueError(f"target has {len(listed)} entries for {done} examples.")
+
+
+def _check_alike(portion: Corpus | None, team: Team) -> None:
+    if team.size > 1 and len(set(team.gather(portion and portion.signature()))) > 1:
+        raise ValueError(
+            "With distributed=True every process must be given the same inputs, in the same order. "
+            "If each has its own, leave distributed out."
+        )
 
 
 def explanations_of(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from captum_amortized.features.core import Features
-from captum_amortized.models.batch import Batch
+from captum_amortized.models.batch import Batch, Targets
 from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
 
 
@@ -19,20 +19,16 @@ class Scored:
     logits: Tensor | None
 
 
-#: From the model's logits to the class to explain, or those classes themselves.
-Targets = Tensor | Callable[[Tensor], Tensor]
-
-
-def target_scores(scores: Tensor, batch: Batch, targets: Targets) -> Tensor:
-    """``(B, d)`` scores from what a method's ``score`` returns."""
+def target_scores(score: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """``(B, d)`` scores for the batch's targets, from a method's ``score``."""
+    scores = score(batch)
     if scores.shape[:2] != batch.valid.shape or scores.dim() > 3:
         raise ValueError(
             f"score() must return a tensor shaped {tuple(batch.valid.shape)}, with a further "
             f"dimension for classes if it is class-specific; got {tuple(scores.shape)}."
         )
     if scores.dim() == 3:
-        chosen = targets(batch.outputs) if callable(targets) else targets.to(scores.device)
-        scores = scores[torch.arange(len(scores)), :, chosen]
+        scores = scores.take_along_dim(batch.targets[:, None, None], dim=2)[..., 0]
     return scores.masked_fill(~batch.valid, 0)
 
 
@@ -53,7 +49,8 @@ def score_features(
     logits = []
     for rows in batches:
         batch = Batch(features.take(rows).to(device), oracle, layers)
-        found = target_scores(score(batch), batch, targets if callable(targets) else targets[rows])
+        batch.wanted = targets if callable(targets) else targets[rows]
+        found = target_scores(score, batch)
         scores[rows, : found.shape[1]] = found.to(scores)
         if predict or batch.was_predicted:
             logits.append(batch.outputs.to(features.device))

@@ -180,7 +180,8 @@ class SelfExplaining(AmortizedAttribution):
 
     def _logits_of(self, inputs: Any, context: Context) -> Tensor:
         state = self._fitted()
-        chunks = state.schema.chunks(inputs, context, _PREDICT_CHUNK)
+        portions = state.schema.portions(inputs, context, _PREDICT_CHUNK)
+        chunks = (portion.load(torch.arange(portion.size)) for portion in portions)
         parts = [state.predict(self._own_logits, chunk.features) for chunk in chunks]
         return torch.cat(parts) if parts else torch.zeros(0, self.outputs.n_classes)
 

@@ -7,8 +7,8 @@ from itertools import islice
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
-from captum_amortized.inference import Scored, Targets, predict_features, score_features
-from captum_amortized.models.batch import Batch
+from captum_amortized.inference import Scored, predict_features, score_features
+from captum_amortized.models.batch import Batch, Targets
 from captum_amortized.models.fingerprint import is_half_precision
 from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.oracle import Oracle

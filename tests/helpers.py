@@ -12,11 +12,12 @@ from captum_amortized import (
     CXPlain,
     Distilled,
     FaithfulnessWarning,
+    FastAblation,
     FastSHAP,
 )
 from captum_amortized.testing import problems
 
-METHODS = [AIM, CXPlain, Distilled, FastSHAP, INVASE, L2X, MEED, REALX, VIBI]
+METHODS = [AIM, CXPlain, Distilled, FastAblation, FastSHAP, INVASE, L2X, MEED, REALX, VIBI]
 
 WEIGHTS = torch.tensor(
     [[1.0, 0.0, -1.0], [0.0, 2.0, 0.0], [-1.5, 0.0, 0.5], [0.0, 0.0, 0.0], [0.5, -1.0, 1.0]]

@@ -6,7 +6,7 @@ from captum.metrics import infidelity, sensitivity_max
 from torch import nn
 from torch.testing import assert_close
 
-from captum_amortized import AIM, Distilled, FastSHAP, NotFittedError
+from captum_amortized import AIM, Distilled, FastAblation, FastSHAP, NotFittedError
 from tests.helpers import METHODS, WEIGHTS, context_of, linear, quick_fit, rows
 
 X = rows(4, seed=1)
@@ -120,7 +120,7 @@ def test_the_class_contract(method):
     assert not isinstance(explainer, nn.Module)
     assert explainer.forward_func is linear
     assert explainer.get_name() == method.__name__
-    assert explainer.multiplies_by_inputs is (method in (AIM, Distilled, FastSHAP))
+    assert explainer.multiplies_by_inputs is (method in (AIM, Distilled, FastAblation, FastSHAP))
     assert explainer.has_convergence_delta() is False
     with pytest.raises(NotImplementedError):
         explainer.attribute_future(X)

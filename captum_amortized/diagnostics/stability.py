@@ -17,7 +17,6 @@ from captum_amortized.methods.divergences import between
 from captum_amortized.metrics.perturbations import Substitution
 from captum_amortized.metrics.stability import jensen_shannon, top_k_overlap, total_variation
 from captum_amortized.models.text import TokenizedModel
-from captum_amortized.report.judging import judged_targets
 from captum_amortized.training.randomness import seeded
 
 _TEXTS_AT_ONCE = 128
@@ -107,7 +106,7 @@ def _answers(
 ) -> tuple[Tensor, Tensor]:
     state, predict = explainer._fitted(), explainer.recipe().predict
     logits = state.predict(predict, features) if predict else state.oracle.predict(features)
-    targets = judged_targets(explainer.outputs, logits if earlier is None else earlier)
+    targets = explainer.outputs.leading(logits if earlier is None else earlier)
     return state.score(explainer.score, features, targets).scores, logits
 
 

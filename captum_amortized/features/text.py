@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captum_amortized.features.arguments import (
@@ -40,6 +41,22 @@ class TextFeatures(Features):
         groups = number_groups(groups, (groups >= 0) & ~deleted)
         baselines = torch.where(groups >= 0, self.baselines[0], ids)
         return _assemble(ids, baselines, groups, (self.args[0] * ~deleted, *self.args[1:]))
+
+    def windows(self, rows: Tensor, starts: Tensor, sizes: Tensor) -> "TextFeatures":
+        """Texts of their own, made of ``sizes`` features of ``rows`` from ``starts`` on."""
+        places = torch.arange(self.valid.shape[1])
+        inside = (places >= starts[:, None]) & (places < (starts + sizes)[:, None])
+        groups, attention = self.groups[0][rows], self.args[0][rows].bool()
+        present = F.pad(inside, (1, 0), value=True).gather(1, groups + 1) & attention
+        order = (~present).byte().argsort(dim=1, stable=True)[:, : int(present.sum(dim=1).max())]
+        present, groups, types = present.gather(1, order), groups.gather(1, order), self.args[1]
+        ids, baselines = (x[0][rows[:, None], order] for x in (self.inputs, self.baselines))
+        return _assemble(
+            ids,
+            baselines.where(present, ids),
+            number_groups(groups, present & (groups >= 0)),
+            (present.long(), None if types is None else types[rows[:, None], order], None),
+        )
 
     def take(self, rows: Tensor) -> Features:
         """Copy the given examples, without the padding that none of them needs."""
@@ -111,7 +128,7 @@ def captum_features(
     ids, attention, types, embeddings = split_inputs(encoder.pad_id, inputs[0], *args)
     size = len(ids)
     if feature_mask is None:
-        mask = _rebuild_mask(encoder, ids, attention)
+        mask = _rebuild_mask(encoder, ids.cpu(), attention.cpu()).to(ids.device)
     else:
         masks = feature_mask if isinstance(feature_mask, tuple) else (feature_mask,)
         if embeddings is not None:
@@ -144,8 +161,8 @@ def foreign_granularity(encoder: TextEncoder, features: Features) -> str | None:
     """
     if not isinstance(own := encoder.granularity, str):
         return None
-    rows = zip(features.inputs[0], features.groups[0], features.args[0].bool(), strict=True)
-    for row_ids, row_groups, attended in rows:
+    parts = (features.inputs[0], features.groups[0], features.args[0].bool())
+    for row_ids, row_groups, attended in zip(*(x.cpu() for x in parts), strict=True):
         ids, mask = row_ids[attended].tolist(), (row_groups[attended] + 1).tolist()
         rebuilt = encoder.rebuild(ids, own)
         if rebuilt is None or rebuilt == mask:

@@ -9,6 +9,9 @@ from torch import Tensor
 from captum_amortized.features.core import Features
 from captum_amortized.models.oracle import Oracle
 
+#: From the model's logits to the classes to explain, or those classes themselves.
+Targets = Tensor | Callable[[Tensor], Tensor]
+
 _ABLATIONS_AT_ONCE = 1024
 
 
@@ -35,6 +38,7 @@ class Batch:
     lesson_classes: Tensor
     progress: float = 1.0
     labels: Tensor | None = None
+    wanted: Targets | None = None
     recall: Callable[[Hashable, Callable[[Features], Tensor]], Tensor] | None = None
 
     def __init__(self, features: Features, oracle: Oracle, layers: Sequence[int]) -> None:
@@ -48,6 +52,17 @@ class Batch:
     def outputs(self) -> Tensor:
         """``(B, C)``: the model's logits for the whole inputs."""
         return self._reading[0] if self._layers else self.oracle.predict(self.features)
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """``(B,)``: the classes that scores are wanted for; by default the predicted ones."""
+        if self.wanted is None:
+            return self.oracle.outputs.leading(self.outputs)
+        return (
+            self.wanted(self.outputs)
+            if callable(self.wanted)
+            else self.wanted.to(self.valid.device)
+        )
 
     @cached_property
     def empty_outputs(self) -> Tensor:

@@ -28,7 +28,7 @@ class HuggingFaceRunner:
         self.model = model
         self.inner = inner
         self.config = self.inner.config.get_text_config()
-        self._parameters = inspect.signature(self.inner.forward).parameters
+        self._parameters = set(inspect.signature(self.inner.forward).parameters)
         adapter = getattr(model, "active_peft_config", None)
         self._n_prompt_tokens: int = getattr(adapter, "num_virtual_tokens", None) or 0
         pad_id = getattr(self.config, "pad_token_id", None)

@@ -195,6 +195,10 @@ class OutputSpace:
             )
         return logits.argmax(dim=-1)
 
+    def leading(self, logits: Tensor) -> Tensor:
+        """The predicted classes. Regression predicts none, so its largest deviation stands in."""
+        return (self.standardized(logits).abs() if self.is_regression else logits).argmax(dim=-1)
+
     def _from_probabilities(self, flat: Tensor) -> Tensor:
         competing = self.is_exclusive and not self.is_single
         in_range = ((flat >= -_FLOOR) & (flat <= 1 + _SLACK)).all()

@@ -1,5 +1,6 @@
 """What the networks must know about the inputs, measured once and saved with the weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -44,6 +45,18 @@ class Blueprint:
         """Complete the blueprint from all the training inputs."""
         n_features = int(features.valid.sum(dim=1).max())
         return replace(self, n_features=n_features, statistics=_statistics(self.layout, features))
+
+    @staticmethod
+    def merged(parts: "Sequence[Blueprint]") -> "Blueprint":
+        """One for all the parts' inputs. It knows all their ids, and scales as the first does."""
+        first = parts[0]
+        ids = {
+            name: torch.cat([part.statistics[name] for part in parts]).unique()
+            for name in first.statistics
+            if name.startswith("ids.")
+        }
+        n_features = max(part.n_features for part in parts)
+        return replace(first, n_features=n_features, statistics=first.statistics | ids)
 
 
 def choose_backbone(model: ExplainedModel, backbone: object) -> str | nn.Module:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from captum_amortized.features.core import pool_groups
 from captum_amortized.models.batch import Batch
 from captum_amortized.networks.interface import Backbone, SelectionReader
+from captum_amortized.networks.precision import lowered
 from captum_amortized.networks.statistics import Standardize
 
 _LARGEST_MAP = 64
@@ -50,11 +51,12 @@ class ImageBackbone(Backbone):
 
     def forward(self, batch: Batch) -> Tensor:
         features = batch.features
-        image, *maps, merged = self.contraction(self.standardize(features.inputs[0]))
-        merged = merged + _resized(self.positions, merged)
-        for layer, skipped in zip(reversed(self.expansion), reversed(maps), strict=True):
-            merged = skipped + _resized(F.gelu(layer(merged)), skipped)
-        pixels = _resized(merged, image).movedim(1, -1)
+        with lowered(batch):
+            image, *maps, merged = self.contraction(self.standardize(features.inputs[0]))
+            merged = merged + _resized(self.positions, merged)
+            for layer, skipped in zip(reversed(self.expansion), reversed(maps), strict=True):
+                merged = skipped + _resized(F.gelu(layer(merged)), skipped)
+        pixels = _resized(merged.float(), image).movedim(1, -1)
 
         groups, width = features.groups[0], batch.valid.shape[1]
         planes = groups[:, :1] if (groups == groups[:, :1]).all() else groups
@@ -83,9 +85,10 @@ class ImageReader(SelectionReader):
         features = batch.features
         differences = self.standardize(features.inputs[0]) - self.standardize(features.baselines[0])
         kept = features.spread(keep)[0] * differences
-        coarsest = F.adaptive_avg_pool2d(self.contraction(kept)[-1], _SUMMARY_GRID)
+        with lowered(batch):
+            coarsest = F.adaptive_avg_pool2d(self.contraction(kept)[-1], _SUMMARY_GRID)
         small = F.adaptive_avg_pool2d(kept, self.grid)
-        return F.gelu(self.summarize(coarsest.flatten(1)) + self.template(small.flatten(1)))
+        return F.gelu(self.summarize(coarsest.float().flatten(1)) + self.template(small.flatten(1)))
 
 
 def _resized(maps: Tensor, like: Tensor) -> Tensor:

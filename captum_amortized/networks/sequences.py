@@ -11,6 +11,7 @@ from captum_amortized.networks.interface import (
     SelectionReader,
     along_sequence,
 )
+from captum_amortized.networks.precision import lowered
 from captum_amortized.networks.statistics import Vocabulary
 
 WIDTH = 128
@@ -36,7 +37,9 @@ class FrozenVectors(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         vectors = batch.states if self.contextual else batch.embeddings
-        return F.gelu(self.project(shared_dropout(vectors, self.training)) * self.damping)
+        with lowered(batch):
+            projected = self.project(shared_dropout(vectors, self.training))
+        return F.gelu(projected.float() * self.damping)
 
 
 class LearnedVectors(nn.Module):

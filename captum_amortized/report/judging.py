@@ -4,15 +4,16 @@ import time
 from dataclasses import dataclass, replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from captum_amortized.features.core import Features
 from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.metrics.removal import Outcome
 from captum_amortized.models.oracle import Oracle
-from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.report.probe import MaskProbeResult, probe_masks
 from captum_amortized.report.report import Quality, Report
+from captum_amortized.team import Team
 
 #: The prediction; the empty input, or a word list's removal; and both tests of two rankings.
 QUERIES_PER_JUDGED_EXAMPLE = 6
@@ -28,9 +29,19 @@ _ONE_SIDED_95 = 1.645
 class Trial:
     """What happened to each example when its top features were kept, and when they were removed."""
 
+    valid: Tensor
     top: Tensor
     kept: Outcome
     removed: Outcome
+
+    def pooled(self, team: Team) -> "Trial":
+        """The examples of all the processes, on the CPU."""
+        kept, removed = self.kept, self.removed
+        width = max(team.gather(self.top.shape[1]))
+        masks = (F.pad(x, (0, width - x.shape[1])) for x in (self.valid, self.top))
+        own = [x.cpu() for x in (*masks, kept.before, kept.targets, kept.after, removed.after)]
+        valid, top, before, targets, *after = map(torch.cat, zip(*team.gather(own), strict=True))
+        return Trial(valid, top, *(Outcome(kept.outputs, before, x, targets) for x in after))
 
     def merit(self) -> Tensor:
         """Comprehensiveness less sufficiency: one number per example, higher being better."""
@@ -47,13 +58,6 @@ class Trial:
         )
 
 
-def judged_targets(outputs: OutputSpace, logits: Tensor) -> Tensor:
-    """The predicted classes. Regression predicts none, so its largest deviation is judged."""
-    if outputs.is_regression:
-        return outputs.standardized(logits).abs().argmax(dim=1)
-    return outputs.predicted(logits)
-
-
 def run_trial(
     oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
 ) -> Trial:
@@ -61,11 +65,11 @@ def run_trial(
     outputs = oracle.outputs
     ranking = scores.abs() if outputs.is_regression else scores
     top = top_features(ranking, features.valid, count_for(k, features.valid))
-    targets = judged_targets(outputs, logits)
+    targets = outputs.leading(logits)
     kept, removed = (
         Outcome(outputs, logits, oracle.predict(features, keep), targets) for keep in (top, ~top)
     )
-    return Trial(top, kept, removed)
+    return Trial(features.valid, top, kept, removed)
 
 
 def removal_drop(
@@ -80,13 +84,20 @@ def removal_drop(
 
 
 def judge(
-    method: str, oracle: Oracle, features: Features, logits: Tensor, scores: Tensor, k: int | float
+    method: str,
+    oracle: Oracle,
+    features: Features,
+    logits: Tensor,
+    scores: Tensor,
+    k: int | float,
+    team: Team,
 ) -> Report:
     """The quality part of a report. What it cost is for the caller to fill in."""
     noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
     started = time.perf_counter()
     ours, random = (run_trial(oracle, features, logits, x, k) for x in (scores, noise))
     seconds = time.perf_counter() - started
+    ours, random = ours.pooled(team), random.pooled(team)
 
     def quality(rows: Tensor) -> Quality:
         return replace(ours.quality(rows), random=random.quality(rows))
@@ -95,11 +106,11 @@ def judge(
     counts = targets.bincount(minlength=len(labels)).tolist()
     probe = None
     if len(targets) >= _FEWEST_FOR_PROBE and not oracle.outputs.is_regression:
-        probe = probe_masks(ours.top, features.valid, targets)
+        probe = probe_masks(ours.top, ours.valid, targets)
     doubts = (
         _no_better_than_random(ours, random),
         _code(probe, ours),
-        _collapse(ours.top, features.valid),
+        _collapse(ours.top, ours.valid),
     )
     return Report(
         **vars(quality(torch.ones_like(targets, dtype=torch.bool))),

@@ -1,10 +1,12 @@
 """The interface through which the layers above read inputs without knowing their kind."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_args
@@ -12,6 +14,8 @@ from captum_amortized.features.core import Features, Tensors
 
 #: What goes into the saved settings, and what into the saved tensors.
 Saved = tuple[dict[str, Any], dict[str, Tensor]]
+
+_ROWS_SIGNED = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,16 @@ class Corpus:
     size: int
     load: Callable[[Tensor], Chunk]
 
+    def take(self, rows: Tensor) -> "Corpus":
+        """The given rows, still unprepared."""
+        return Corpus(len(rows), lambda chosen: self.load(rows[chosen]))
+
+    def signature(self) -> tuple[int, int]:
+        """Its size and a checksum of a few rows, by which processes tell whose inputs differ."""
+        rows = torch.linspace(0, self.size - 1, _ROWS_SIGNED, dtype=torch.double).long().unique()
+        inputs = self.load(rows).features.inputs
+        return self.size, zlib.crc32(b"".join(x.cpu().double().numpy().tobytes() for x in inputs))
+
 
 class Schema(ABC):
     """The features and the removal rule that an explainer was fitted with."""
@@ -68,7 +82,7 @@ class Schema(ABC):
         """Open a container of inputs for sampling."""
 
     @abstractmethod
-    def chunks(self, inputs: object, context: Context, size: int) -> Iterator[Chunk]:
+    def portions(self, inputs: object, context: Context, size: int) -> Iterator[Corpus]:
         """Read a container or stream of inputs in order, about ``size`` at a time."""
 
     @abstractmethod

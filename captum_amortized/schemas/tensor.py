@@ -101,7 +101,7 @@ class TensorSchema(Schema):
     def corpus(self, inputs: object, context: Context) -> Corpus:
         return self._corpus(_open(self.model, inputs, context), context)
 
-    def chunks(self, inputs: object, context: Context, size: int) -> Iterator[Chunk]:
+    def portions(self, inputs: object, context: Context, size: int) -> Iterator[Corpus]:
         size = max(min(size, _NUMBERS_PER_CHUNK // sum(map(prod, self.shapes))), 1)
         if isinstance(inputs, DataLoader) and _has_rows(context, inputs):
             raise ValueError(
@@ -111,9 +111,9 @@ class TensorSchema(Schema):
             )
         if is_stream(inputs):
             batches = iter_tensor_batches(inputs, len(self.shapes), self.model.dtype, size)
-            return (self._chunk(self.features(format_inputs(x), context)) for x in batches)
+            return (self._prepared(self.features(format_inputs(x), context)) for x in batches)
         corpus = self.corpus(inputs, context)
-        return map(corpus.load, torch.arange(corpus.size).split(size))
+        return map(corpus.take, torch.arange(corpus.size).split(size))
 
     def invent_probes(self, sample: Features) -> Saved | None:
         if not all(isinstance(x, Tensor | bool | int | float | str | None) for x in sample.args):
@@ -151,6 +151,9 @@ class TensorSchema(Schema):
 
         return Corpus(rows.size, load)
 
+    def _prepared(self, features: Features) -> Corpus:
+        return Corpus(len(features), lambda rows: self._chunk(features.take(rows)))
+
     def _resolve(self, inputs: Tensors, context: Context, size: int) -> tuple[Tensors, Tensors]:
         """Check inputs and context against the fit, and return the baselines and the groups."""
         shapes = tuple(tuple(x.shape[1:]) for x in inputs)
@@ -186,9 +189,10 @@ class TensorSchema(Schema):
 
     def _chunk(self, features: Features) -> Chunk:
         names = self.names or tuple(f"feature {i}" for i in range(features.valid.shape[1]))
+        valid = features.valid.cpu()
 
         def describe(row: int) -> dict[str, Any]:
-            return {"features": tuple(compress(names, features.valid[row].tolist()))}
+            return {"features": tuple(compress(names, valid[row].tolist()))}
 
         return Chunk(features, describe, torch.zeros(len(features), dtype=torch.bool))
 

@@ -55,12 +55,11 @@ class TextSchema(Schema):
 
     def corpus(self, inputs: object, context: Context) -> Corpus:
         _refuse(context)
-        texts = read_texts(inputs)
-        return Corpus(len(texts), lambda rows: self._chunk([texts[i] for i in rows.tolist()]))
+        return self._corpus(read_texts(inputs))
 
-    def chunks(self, inputs: object, context: Context, size: int) -> Iterator[Chunk]:
+    def portions(self, inputs: object, context: Context, size: int) -> Iterator[Corpus]:
         _refuse(context)
-        return map(self._chunk, chunks(iter_texts(inputs), size))
+        return map(self._corpus, chunks(iter_texts(inputs), size))
 
     def invent_probes(self, sample: Features) -> Saved:
         return {"texts": list(_PROBES)}, {}
@@ -85,6 +84,9 @@ class TextSchema(Schema):
             "These texts have about one feature each, so there is little to rank. Try a finer "
             "rule, such as TextClassifier(..., granularity='word') or 'token'."
         )
+
+    def _corpus(self, texts: Sequence[Text]) -> Corpus:
+        return Corpus(len(texts), lambda rows: self._chunk([texts[i] for i in rows.tolist()]))
 
     def _chunk(self, texts: Sequence[Text]) -> Chunk:
         batch = self._encoder.encode(texts)

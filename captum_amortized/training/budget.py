@@ -1,12 +1,13 @@
 """Dividing a fit's queries and memory among its examples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE
+from captum_amortized.team import Team
 from captum_amortized.training.recipe import Recipe
 
 #: What the model reads in a default fit: under three minutes of DistilBERT on two cores.
@@ -40,33 +41,47 @@ class Budget:
         masks_wanted: The method's masked queries per example.
         judged: Whether early stopping spends queries.
         price: What a lesson costs, if the method takes any.
+        whole_cost: What a whole input costs, as a multiple of one that is trained on.
+        n_shares: Among how many processes the fit is divided. The limits are those of one.
     """
 
     max_queries: int
     masks_wanted: int
     judged: bool
     price: Price | None = None
+    whole_cost: float = 1.0
+    n_shares: int = 1
 
     @classmethod
     def plan(
         cls,
         model: ExplainedModel,
+        whole: Features,
         sample: Features,
         recipe: Recipe,
         max_queries: int | None,
         price: Price | None = None,
     ) -> "Budget":
-        """The user's limit, or else as many queries like the method's as fit the token budget."""
+        """The user's limit, or else as many queries like the method's as fit the token budget.
+
+        ``sample`` is what would be trained on of the inputs ``whole``.
+        """
+        cost, whole_cost = (float(model.costs(x).float().mean()) for x in (sample, whole))
         masks = recipe.queries.per_example if recipe.queries else 0
         queries, tokens = (0, 0.0) if price is None else (price.queries, price.tokens)
         if max_queries is None:
-            whole = float(model.costs(sample).float().mean())
             savings = model.feature_costs(sample)
-            masked = whole if savings is None else whole - float(savings.sum()) / len(sample) / 2
-            tokens_per_query = (whole + masks * masked + tokens) / (1 + masks + queries)
+            masked = cost if savings is None else cost - float(savings.sum()) / len(sample) / 2
+            tokens_per_query = (cost + masks * masked + tokens) / (1 + masks + queries)
             fewest = FEWEST_QUERIES + _FEWEST_LESSONS * queries
-            max_queries = max(int(TOKEN_BUDGET / tokens_per_query), fewest)
-        return cls(max_queries, masks, recipe.validation_loss is None, price)
+            max_queries = max(int(recipe.effort * TOKEN_BUDGET / tokens_per_query), fewest)
+        return cls(max_queries, masks, recipe.validation_loss is None, price, whole_cost / cost)
+
+    def divided(self, team: Team) -> "Budget":
+        """One process's share of the first one's budget."""
+        total = team.follow(self)
+        share = max(total.max_queries // team.size, FEWEST_QUERIES)
+        return replace(total, max_queries=share, n_shares=team.size)
 
     @property
     def queries_each(self) -> int:
@@ -85,7 +100,7 @@ class Budget:
 
     def n_reported(self, available: int) -> int:
         """How many examples the report is measured on."""
-        return self._held_out(available, QUERIES_PER_JUDGED_EXAMPLE)
+        return self._held_out(available, round(QUERIES_PER_JUDGED_EXAMPLE * self.whole_cost))
 
     def n_stopping(self, available: int) -> int:
         """How many examples early stopping is measured on."""
@@ -102,7 +117,8 @@ class Budget:
         return count - count % 2 if count > 1 else count
 
     def _held_out(self, available: int, queries_each: int) -> int:
-        return max(min(available // 10, _MOST_HELD_OUT, self.max_queries // 6 // queries_each), 1)
+        most = _MOST_HELD_OUT // self.n_shares
+        return max(min(available // 10, most, self.max_queries // 6 // queries_each), 1)
 
 
 def across_classes(classes: torch.Tensor, count: int) -> torch.Tensor:

@@ -11,6 +11,7 @@ from captum_amortized.features.arguments import check_finite
 from captum_amortized.features.core import Features
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.schemas.interface import Corpus
+from captum_amortized.team import Team
 from captum_amortized.training.budget import across_classes
 from captum_amortized.training.cache import Reading
 
@@ -53,6 +54,22 @@ class Examples:
         """The first ``count`` examples, and the others."""
         rows = torch.arange(len(self))
         return self.take(rows[:count]), self.take(rows[count:])
+
+
+def shuffled_share(corpus: Corpus, team: Team) -> tuple[Tensor, int]:
+    """This process's rows in random order, and how many inputs the whole team has.
+
+    Processes that were given the same inputs divide them. Otherwise each keeps its own.
+    """
+    order = torch.randperm(corpus.size)
+    if team.size == 1:
+        return order, corpus.size
+    signatures = team.gather(corpus.signature())
+    if len(set(signatures)) > 1:
+        return order, sum(size for size, _ in signatures)
+    if corpus.size < team.size:
+        raise ValueError(f"{corpus.size} inputs cannot be divided among {team.size} processes.")
+    return team.share(team.follow(order)), corpus.size
 
 
 def format_labels(labels: Any, size: int) -> Tensor | None:

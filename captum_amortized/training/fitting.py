@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,75 +12,94 @@ from captum_amortized.networks.blueprint import draw_blueprint
 from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE, removal_drop
 from captum_amortized.report.word_list import WordList, has_words
 from captum_amortized.state import Fingerprint, FittedState
+from captum_amortized.team import Team
 from captum_amortized.training import preflight
 from captum_amortized.training.budget import Budget
 from captum_amortized.training.cache import QueryCache, Reading
-from captum_amortized.training.examples import Examples, read_across_classes
+from captum_amortized.training.examples import Examples, read_across_classes, shuffled_share
 from captum_amortized.training.lessons import try_lesson
 from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Method, build_networks
-from captum_amortized.training.measuring import measure_cached
+from captum_amortized.training.measuring import measure_cached, with_total_counts
 from captum_amortized.training.querying import ask_masks, ask_teacher, counting
 from captum_amortized.training.stages import train_stages
+from captum_amortized.training.windows import in_windows
 
 _SAMPLE_SIZE = 256
 _N_OUTPUTS_SEEN = 32
 
 
+@dataclass(frozen=True)
+class _Plan:
+    """A process's untrained state, its limits, and the examples that it may use."""
+
+    state: FittedState
+    budget: Budget
+    pool: Examples
+    room: int
+    n_inputs: int
+
+
 def fit(method: Method, material: Material, schedule: Schedule, max_queries: int | None) -> None:
     """Give ``method`` a trained state, with its report."""
-    started = time.perf_counter()
-    state, budget, pool = _prepare(method, material, max_queries)
+    started, team = time.perf_counter(), schedule.team
+    plan = _prepare(method, material, max_queries, team)
+    state, budget, pool = plan.state, plan.budget, plan.pool
     if material.validation is None:
         reported, pool = pool.split(budget.n_reported(len(pool)))
     else:
-        size = material.validation.size
-        reported = Examples.load(
-            material.validation, torch.randperm(size)[: budget.n_reported(10 * size)]
-        )
+        rows, _ = shuffled_share(material.validation, team)
+        reported = Examples.load(material.validation, rows[: budget.n_reported(10 * len(rows))])
     # Read before training, so that a fault on these inputs does not wait until the end.
     oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
     reading_started = time.perf_counter()
     cache = QueryCache(features, Reading.of(features, oracle, layers), None, oracle, layers)
     reading_each = (time.perf_counter() - reading_started) / len(features)
     stopping, pool = pool.split(budget.n_stopping(len(pool)))
+    n_distinct = len(pool)
+    if method.recipe().windows:
+        stopping, pool = in_windows(stopping), in_windows(pool, plan.room)
     judging = (QUERIES_PER_JUDGED_EXAMPLE - 1) * len(reported)
     limit = budget.max_queries - judging - budget.stopping_queries(len(stopping))
     trained, learned = _train(method, state, budget, schedule, pool, stopping, limit)
+    trained = trained.take(torch.arange(min(len(trained), n_distinct)))  # A text counts once.
 
     with counting(oracle, "Measuring", judging, schedule):
-        report = measure_cached(method, oracle, cache, schedule.batch_size)
-        if has_words(oracle, features) and oracle.queries + len(features) <= budget.max_queries:
+        report = measure_cached(method, oracle, cache, schedule)
+        is_affordable = oracle.queries + len(features) <= budget.max_queries
+        # A list that is made from one process's share of the texts would be too easy to beat.
+        if has_words(oracle, features) and is_affordable and team.size == 1:
             logits, predicted = cache.reading.outputs, oracle.outputs.predicted
             words = WordList(learned.features, predicted(learned.reading.outputs), oracle.outputs)
             scores = words.scores(features, predicted(logits))
             drop = removal_drop(oracle, features, logits, scores, method.report_k)
             report = replace(report, word_list=drop)
-    state.report = replace(
+    report = replace(
         report,
         queries=oracle.queries,
         seconds=time.perf_counter() - started,
         seconds_per_explanation=reading_each + report.seconds_per_explanation,
-        n_inputs=material.corpus.size,
+        n_inputs=plan.n_inputs,
         n_trained=len(trained),
         n_truncated=sum(int(part.truncated.sum()) for part in (trained, stopping, reported)),
     )
+    state.report = with_total_counts(report, team)
 
 
-def _prepare(
-    method: Method, material: Material, max_queries: int | None
-) -> tuple[FittedState, Budget, Examples]:
+def _prepare(method: Method, material: Material, max_queries: int | None, team: Team) -> _Plan:
     """Build untrained networks, having found all that can be wrong for a few dozen queries."""
     model, schema, corpus = material.model, material.schema, material.corpus
-    order = torch.randperm(corpus.size)
+    order, n_inputs = shuffled_share(corpus, team)
     examples = Examples.load(corpus, order[:_SAMPLE_SIZE], material.labels)
-    sample, recipe = examples.features, method.recipe()
-    if advice := schema.advice(sample):
+    whole, recipe = examples.features, method.recipe()
+    if advice := schema.advice(whole):
         warnings.warn(advice, stacklevel=4)
-    budget = Budget.plan(model, sample, recipe, max_queries)
+    examples = in_windows(examples) if recipe.windows else examples
+    sample = examples.features
+    budget = Budget.plan(model, whole, sample, recipe, max_queries).divided(team)
 
     seen = sample.take(torch.arange(min(len(sample), _N_OUTPUTS_SEEN, budget.max_queries // 10)))
-    raw = run_model(model, seen)
+    raw = torch.cat(team.gather(run_model(model, seen).cpu()))
     oracle = Oracle(
         model, OutputSpace.infer(raw, method.output or model.output_kind, model.output_names)
     )
@@ -95,13 +114,12 @@ def _prepare(
         # A default budget grows to pay for a few dear lessons, but not without end.
         most = budget.max_queries // (1 if max_queries is None else 6)
         price = try_lesson(recipe.lessons, examples, oracle, most)
-        budget = Budget.plan(model, sample, recipe, max_queries, price)
-    pool_size = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
-    pool = Examples.load(corpus, order[:pool_size], material.labels)
+        budget = Budget.plan(model, whole, sample, recipe, max_queries, price).divided(team)
+    room = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
+    pool = Examples.load(corpus, order[:room], material.labels)
     pool.check_enough()
-    state.blueprint = blueprint.with_statistics(pool.features)
-    build_networks(method, state, material.start, sample)
-    return state, budget, pool
+    build_networks(method, state, material.start, pool.features, team)
+    return _Plan(state, budget, pool, room, n_inputs)
 
 
 def _train(
@@ -132,5 +150,7 @@ def _train(
         trained = trained.take(torch.arange(len(cache)))
 
     rounds = ask_masks(recipe.queries, oracle, budget, schedule, cache, held_cache, query_limit)
-    train_stages(method, state, cache, held_cache, schedule, rounds)
+    train_stages(
+        method, state, cache, held_cache, schedule, rounds, budget.max_queries * budget.n_shares
+    )
     return trained, cache

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.oracle import Oracle, OutOfQueries
-from captum_amortized.report.judging import judged_targets
 from captum_amortized.training.budget import Price
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.examples import Examples
@@ -35,7 +34,7 @@ def try_lesson(lessons: Lessons, sample: Examples, oracle: Oracle, most: int) ->
     features = typical.features.to(oracle.model.device_for(typical.features))
     batch = Batch(features, oracle, ())
     batch.labels = None if typical.labels is None else typical.labels.to(features.device)
-    classes = judged_targets(oracle.outputs, batch.outputs)
+    classes = batch.targets
     queries, tokens, state = oracle.queries, oracle.tokens, random_state()
     with _limited(oracle, queries + most):
         lessons.teach(batch, classes)
@@ -58,7 +57,7 @@ def give_lessons(
 ) -> QueryCache:
     """The first examples of ``cache``, with ``count`` lessons each, until ``limit`` queries."""
     outputs, width = oracle.outputs, cache.features.valid.shape[1]
-    classes = judged_targets(outputs, cache.reading.outputs).cpu()
+    classes = outputs.leading(cache.reading.outputs).cpu()
     if lessons.every_class:
         anything = torch.randint_like(classes, outputs.n_classes)
         classes = torch.where(torch.rand(len(cache)) < _SHARE_FOR_ANY_CLASS, anything, classes)

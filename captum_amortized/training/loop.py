@@ -3,7 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from captum_amortized.models.batch import Batch
+from captum_amortized.team import Team
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.recipe import Phase, Recipe
 
@@ -28,6 +30,12 @@ class Schedule:
     batch_size: int
     learning_rate: float | None
     show_progress: bool
+    team: Team = field(default_factory=Team)
+
+
+def batch_share(batch_size: int, team: Team) -> int:
+    """One process's examples per update. Batch normalisation needs two."""
+    return max(batch_size // team.size, min(batch_size, 2))
 
 
 def _rate(progress: float) -> float:
@@ -45,15 +53,22 @@ def _trainable(networks: nn.ModuleDict, names: Iterable[str]) -> list[nn.Paramet
     return [p for p in trained.parameters() if p.requires_grad]
 
 
+def _running_values(networks: nn.ModuleDict) -> list[torch.Tensor]:
+    """The buffers that training may change, as batch normalisation does its means."""
+    saved = networks.state_dict().keys()
+    return [x for name, x in networks.named_buffers() if name in saved and x.is_floating_point()]
+
+
 class _Updater:
     """One phase with its optimiser."""
 
-    def __init__(self, phase: Phase, networks: nn.ModuleDict, peak_rate: float) -> None:
+    def __init__(self, phase: Phase, networks: nn.ModuleDict, peak_rate: float, team: Team) -> None:
         if unknown := set(phase.trains) - set(dict(networks.named_modules())):
             raise ValueError(
                 f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
             )
         self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
+        self._team = team
         self._learning = {name.partition(".")[0] for name in phase.trains}
         self._parameters = _trainable(networks, phase.trains)
         leading = _trainable(networks, (x for x in phase.trains if x not in phase.lagging))
@@ -77,6 +92,7 @@ class _Updater:
             if network.training != (name in self._learning):
                 network.train(not network.training)
         self._phase.loss(batch).backward(inputs=self._parameters)
+        self._team.average_gradients(self._parameters)
         nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
         self._optimizer.step()
         self._optimizer.zero_grad()
@@ -101,19 +117,20 @@ def train(
         cache: The training examples.
         schedule: The user's settings.
         query_rounds: Calls that add masks to the cache, spread over the first half of training.
-        validate: The held-out loss of the current weights.
+        validate: The held-out loss of the current weights, which is the same in every process.
         max_checks: How often at most to call ``validate``.
         default_steps: How many updates to aim at, if the user has set no number of epochs.
     """
-    n_batches = len(cache.plan_batches(schedule.batch_size))
+    team = schedule.team
+    n_batches = max(team.gather(len(cache.plan_batches(schedule.batch_size))))
     default_epochs = min(max(math.ceil(default_steps / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
     if any(phase.lagging for phase in recipe.phases):
         default_epochs += default_epochs // 2
     epochs = schedule.epochs or default_epochs
     rate = schedule.learning_rate or recipe.learning_rate
-    updaters = [_Updater(phase, networks, rate) for phase in recipe.phases]
-    spacing = epochs / (2 * len(query_rounds) + 2)
-    rounds = [(int(spacing * i), call) for i, call in enumerate(query_rounds, start=1)]
+    updaters = [_Updater(phase, networks, rate, team) for phase in recipe.phases]
+    spacing = 1 / (2 * len(query_rounds) + 2)
+    rounds = [(spacing * i, call) for i, call in enumerate(query_rounds, start=1)]
     starts = (sum(phase.span) / 2 if phase.lagging else phase.span[0] for phase in recipe.phases)
     skipped = int(epochs * max(starts))
     checked = {
@@ -122,23 +139,28 @@ def train(
     patience = max(len(checked) // 2, 3)
 
     best_loss, best_weights, setbacks = math.inf, None, 0
+    team.average(_running_values(networks))
     layout = "{l_bar}{bar}| {n:.1f}/{total} epochs [{elapsed}<{remaining}{postfix}]"
     with tqdm(
         desc="Training", total=epochs, bar_format=layout, disable=not schedule.show_progress
     ) as bar:
         for epoch in range(epochs):
-            while rounds and rounds[0][0] <= epoch:
-                rounds.pop(0)[1]()
             batches = cache.plan_batches(schedule.batch_size, shuffle=True)
-            for i, rows in enumerate(batches):
+            # A process with fewer batches than another repeats some, to keep in step.
+            n_steps = max(team.gather(len(batches)))
+            for i, rows in enumerate(islice(cycle(batches), n_steps)):
+                done = epoch + (i + 0.5) / n_steps
+                while rounds and rounds[0][0] <= done / epochs:
+                    networks.eval()
+                    rounds.pop(0)[1]()
                 batch = cache.batch(rows)
-                done = epoch + (i + 0.5) / len(batches)
                 batch.progress = done / epochs
                 for updater in updaters:
                     updater.step(batch)
                 bar.update(done - bar.n)
             networks.eval()
-            if not all(p.isfinite().all() for p in networks.parameters()):
+            team.average(_running_values(networks))
+            if not torch.stack([p.isfinite().all() for p in networks.parameters()]).all():
                 raise FloatingPointError(
                     f"The loss became NaN in epoch {epoch + 1}. Try a lower learning_rate."
                 )
@@ -148,7 +170,7 @@ def train(
             bar.set_postfix_str(f"held-out loss {loss:.3g}", refresh=False)
             if loss < best_loss:
                 best_loss, best_weights, setbacks = loss, copy.deepcopy(networks.state_dict()), 0
-            elif not rounds and (setbacks := setbacks + 1) >= patience:
+            elif not any(team.gather(bool(rounds))) and (setbacks := setbacks + 1) >= patience:
                 break
         bar.update(epochs - bar.n)
     if best_weights is not None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
@@ -14,6 +15,8 @@ from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import Blueprint
 from captum_amortized.schemas.interface import Corpus, Schema
 from captum_amortized.state import FittedState
+from captum_amortized.team import Team
+from captum_amortized.training.randomness import reseed
 from captum_amortized.training.recipe import Recipe
 
 
@@ -66,14 +69,23 @@ class Material:
     start: Start | None
 
 
-def build_networks(method: Method, state: FittedState, start: Start | None, like: Features) -> None:
-    """Give ``method`` its networks on the model's device, with the weights of ``start``."""
+def build_networks(
+    method: Method, state: FittedState, start: Start | None, inputs: Features, team: Team
+) -> None:
+    """Give ``method`` networks for ``inputs`` on the model's device, with the weights of ``start``.
+
+    All the processes get the same networks, and from here on draw different random numbers.
+    """
+    state.blueprint = Blueprint.merged(team.gather(state.blueprint.with_statistics(inputs)))
     if start is not None:
         _inherit(state, start)
     method._adopt(state)
-    state.networks.to(state.oracle.model.device_for(like))
+    state.networks.to(state.oracle.model.device_for(inputs))
     if start is not None:
         state.load_weights(start.weights)
+    team.copy_from_leader(state.networks.state_dict().values())
+    if team.size > 1:
+        reseed(int(torch.randint(2**31, ())) + team.rank)
 
 
 def _inherit(state: FittedState, start: Start) -> None:

@@ -12,11 +12,13 @@ from captum_amortized.inference import target_scores
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.report.judging import judge, judged_targets
+from captum_amortized.report.judging import judge
 from captum_amortized.report.report import Report
 from captum_amortized.state import FittedState
+from captum_amortized.team import Team
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.examples import Examples
+from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Method
 
 
@@ -38,14 +40,15 @@ class _Agreement:
             ours, theirs = (self._outputs.decisions(x).cpu() for x in (logits, reference))
             self._matches.append((ours == theirs).float())
 
-    def noted_in(self, report: Report, reference: str) -> Report:
+    def noted_in(self, report: Report, reference: str, team: Team) -> Report:
         if not self._matches:
             return report
-        share = float(torch.cat(self._matches).mean())
+        matches = torch.cat(self._matches)
+        share = team.mean(float(matches.mean()), len(matches))
         return replace(report, agreement=share, agrees_with=reference)
 
 
-def measure(method: Method, state: FittedState, examples: Examples) -> Report:
+def measure(method: Method, state: FittedState, examples: Examples, team: Team) -> Report:
     """Explain ``examples`` and have the model judge the result."""
     started, oracle, features = time.perf_counter(), state.oracle, examples.features
     queries_before, is_own = oracle.queries, state.lexicon is not None
@@ -53,7 +56,7 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
     scored = state.score(
         method.score if is_own else agreement.score,
         features,
-        partial(judged_targets, oracle.outputs),
+        oracle.outputs.leading,
         predict=True,
     )
     assert scored.logits is not None
@@ -61,10 +64,10 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
     if is_own and examples.labels is not None:
         agreement.add(scored.logits, oracle.outputs.from_labels(examples.labels))
     report = judge(
-        method.get_name(), oracle, features, scored.logits, scored.scores, method.report_k
+        method.get_name(), oracle, features, scored.logits, scored.scores, method.report_k, team
     )
     return replace(
-        agreement.noted_in(report, "labels" if is_own else "model"),
+        agreement.noted_in(report, "labels" if is_own else "model", team),
         queries=oracle.queries - queries_before,
         seconds=time.perf_counter() - started,
         seconds_per_explanation=scoring / len(features),
@@ -72,19 +75,28 @@ def measure(method: Method, state: FittedState, examples: Examples) -> Report:
     )
 
 
-def measure_cached(method: Method, oracle: Oracle, cache: QueryCache, size: int) -> Report:
+def measure_cached(method: Method, oracle: Oracle, cache: QueryCache, schedule: Schedule) -> Report:
     """The quality part of a report, for examples that the model has read already."""
     agreement = _Agreement(method, oracle.outputs)
     started = time.perf_counter()
-    scores = judged_scores(agreement.score, oracle, cache, size)
+    scores = judged_scores(agreement.score, cache, schedule.batch_size)
     logits, each = cache.reading.outputs, (time.perf_counter() - started) / len(cache)
-    report = judge(method.get_name(), oracle, cache.features, logits, scores, method.report_k)
-    return replace(agreement.noted_in(report, "model"), seconds_per_explanation=each)
+    name, team = method.get_name(), schedule.team
+    report = judge(name, oracle, cache.features, logits, scores, method.report_k, team)
+    return replace(agreement.noted_in(report, "model", team), seconds_per_explanation=each)
 
 
-def judged_scores(
-    score: Callable[[Batch], Tensor], oracle: Oracle, cache: QueryCache, size: int
-) -> Tensor:
+def with_total_counts(report: Report, team: Team) -> Report:
+    """The first process's report, with the queries and the inputs of them all."""
+    reports = team.gather(report)
+    return replace(
+        reports[0],
+        queries=sum(x.queries for x in reports),
+        n_trained=sum(x.n_trained for x in reports),
+        n_truncated=sum(x.n_truncated for x in reports),
+    )
+
+
+def judged_scores(score: Callable[[Batch], Tensor], cache: QueryCache, size: int) -> Tensor:
     """``(N, d)`` scores for the classes that a report is about."""
-    targets = partial(judged_targets, oracle.outputs)
-    return cache.collect(lambda batch: target_scores(score(batch), batch, targets), size)
+    return cache.collect(partial(target_scores, score), size)

@@ -12,15 +12,20 @@ import torch
 def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators, then restore them. Some Captum methods draw from NumPy's."""
     numpy_state = np.random.get_state()
-    with torch.random.fork_rng(devices=(gpus := _gpus())):
-        torch.default_generator.manual_seed(seed)
-        np.random.seed(seed % 2**32)
-        if gpus:
-            torch.cuda.manual_seed_all(seed)
+    with torch.random.fork_rng(devices=_gpus()):
+        reseed(seed)
         try:
             yield
         finally:
             np.random.set_state(numpy_state)
+
+
+def reseed(seed: int) -> None:
+    """Seed the global generators for good. This belongs inside a ``seeded`` block."""
+    torch.default_generator.manual_seed(seed)
+    np.random.seed(seed % 2**32)
+    if _gpus():
+        torch.cuda.manual_seed_all(seed)
 
 
 def random_state() -> bytes:

@@ -1,5 +1,6 @@
 """Running a method's recipes through the loop, one after another, with their early stopping."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -20,6 +21,8 @@ from captum_amortized.training.recipe import Recipe
 _FREE_CHECKS = 20
 # A head on the model's own vectors has less to learn than a network that starts from nothing.
 _HEAD_STEPS, _SCRATCH_STEPS = 600, 2500
+# With few queries it has less still, and a small budget should make a short fit.
+_QUERIES_PER_STEP, _FEWEST_STEPS = 12, 100
 
 
 def train_stages(
@@ -29,8 +32,12 @@ def train_stages(
     held: QueryCache,
     schedule: Schedule,
     query_rounds: Sequence[Callable[[], None]] = (),
+    max_queries: float = math.inf,
 ) -> None:
     """Train on ``cache``, and end each stage with the weights that did best on ``held``."""
+    steps = _SCRATCH_STEPS
+    if state.blueprint.layout == "embeddings":
+        steps = int(min(max(max_queries / _QUERIES_PER_STEP, _FEWEST_STEPS), _HEAD_STEPS))
     recipe: Recipe | None = method.recipe()
     while recipe is not None:
         train(
@@ -39,9 +46,9 @@ def train_stages(
             cache,
             schedule,
             query_rounds=query_rounds,
-            validate=partial(_validate, method, recipe, state.oracle, held, schedule.batch_size),
+            validate=partial(_validate, method, recipe, state.oracle, held, schedule),
             max_checks=JUDGED_CHECKS if recipe.validation_loss is None else _FREE_CHECKS,
-            default_steps=_HEAD_STEPS if state.blueprint.layout == "embeddings" else _SCRATCH_STEPS,
+            default_steps=steps,
         )
         recipe, query_rounds = recipe.then() if recipe.then else None, ()
 
@@ -56,10 +63,11 @@ def held_out_loss(loss: Callable[[Batch], torch.Tensor], cache: QueryCache, size
 
 @torch.no_grad()
 def _validate(
-    method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, size: int
+    method: Method, recipe: Recipe, oracle: Oracle, cache: QueryCache, schedule: Schedule
 ) -> float:
+    size, team = schedule.batch_size, schedule.team
     if recipe.validation_loss is not None:
-        return held_out_loss(recipe.validation_loss, cache, size)
-    scores = judged_scores(method.score, oracle, cache, size)
+        return team.mean(held_out_loss(recipe.validation_loss, cache, size), len(cache))
+    scores = judged_scores(method.score, cache, size)
     trial = run_trial(oracle, cache.features, cache.reading.outputs, scores, method.report_k)
-    return -float(trial.merit().mean())
+    return team.mean(-float(trial.merit().mean()), len(cache))

@@ -13,10 +13,10 @@ from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import draw_blueprint
 from captum_amortized.state import Fingerprint, FittedState
 from captum_amortized.training.cache import QueryCache, Reading
-from captum_amortized.training.examples import Examples
+from captum_amortized.training.examples import Examples, shuffled_share
 from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Method, build_networks
-from captum_amortized.training.measuring import measure
+from captum_amortized.training.measuring import measure, with_total_counts
 from captum_amortized.training.stages import train_stages
 
 _MOST_HELD_OUT = 500
@@ -53,30 +53,38 @@ def fit(
     for labels in (material.labels, material.validation_labels):
         if labels is not None:
             outputs.from_labels(labels)
-    pool = Examples.load(corpus, torch.randperm(corpus.size), material.labels)
+    team = schedule.team
+    rows, n_inputs = shuffled_share(corpus, team)
+    if n_inputs != corpus.size:
+        raise ValueError(
+            "Without a model the vocabulary comes from the texts, so with distributed=True every "
+            "process must be given all of them."
+        )
+    pool = Examples.load(corpus, rows, material.labels)
     pool.check_enough()
-    n_held_out = max(min(len(pool) // 10, _MOST_HELD_OUT), 1)
+    n_held_out = max(min(len(pool) // 10, _MOST_HELD_OUT // team.size), 1)
     stopping, pool = pool.split(n_held_out)
     if (given := material.validation) is None:
         reported, pool = pool.split(n_held_out)
     else:
-        reported = Examples.load(given, torch.arange(given.size), material.validation_labels)
+        reported = Examples.load(
+            given, team.share(torch.arange(given.size)), material.validation_labels
+        )
 
     oracle = Oracle(material.model, outputs)
     blueprint = draw_blueprint(oracle, method.backbone, pool.features)
-    state = FittedState(
-        schema, oracle, blueprint.with_statistics(pool.features), None, lexicon=lexicon
-    )
-    build_networks(method, state, material.start, pool.features)
+    state = FittedState(schema, oracle, blueprint, None, lexicon=lexicon)
+    build_networks(method, state, material.start, pool.features, team)
     train_stages(method, state, _cache(pool, oracle), _cache(stopping, oracle), schedule)
     state.fingerprint = Fingerprint.take(schema, oracle, pool.features)
-    state.report = replace(
-        measure(method, state, reported),
+    report = replace(
+        measure(method, state, reported, team),
         seconds=time.perf_counter() - started,
-        n_inputs=corpus.size,
+        n_inputs=n_inputs,
         n_trained=len(pool),
         n_truncated=sum(int(part.truncated.sum()) for part in (pool, stopping, reported)),
     )
+    state.report = with_total_counts(report, team)
 
 
 def _cache(examples: Examples, oracle: Oracle) -> QueryCache:

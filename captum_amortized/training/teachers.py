@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from captum_amortized.metrics.removal import feature_scores
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.modules import differentiable, evaluating, modules_behind
-from captum_amortized.models.oracle import Oracle, OutOfQueries
+from captum_amortized.models.oracle import Oracle, OutOfQueries, batch_budget
 from captum_amortized.models.outputs import OutputSpace
 
 #: An instance, or a class or function that makes one from a forward function.
@@ -130,7 +130,11 @@ class Teacher:
             deleting=perturbs,
         )
         masks = (g.clamp(min=0) for g in features.groups)
+        tokens = float(oracle.model.costs(features).float().mean())
+        # By default Captum takes all its steps at once, which for a long text is many gigabytes.
+        at_once = int(2 * batch_budget(features.device) / tokens)
         offered = {
+            "internal_batch_size": max(at_once, len(batch)),
             "baselines": baselines,
             "feature_mask": tuple(
                 g.reshape(*g.shape, *[1] * (x.dim() - g.dim()))
@@ -139,7 +143,6 @@ class Teacher:
         }
         keywords = {name: value for name, value in offered.items() if name in accepted}
         target, signs = _raw_targets(oracle.outputs, classes) if is_own else (classes, 1)
-        tokens = float(oracle.model.costs(features).float().mean())
         before = oracle.queries
         roots = modules_behind(method.forward_func) + oracle.model.modules
         with evaluating(roots), differentiable(roots):

@@ -1,0 +1,20 @@
+"""The precision in which the widest layers compute. Weights and scores stay in float32."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+
+from captum_amortized.models.batch import Batch
+
+
+def lowered(batch: Batch) -> AbstractContextManager[object]:
+    """Autocast to bfloat16 on a GPU that has it, and wherever the model itself uses it.
+
+    The model must not be called inside, since that would change its answers.
+    """
+    kind = batch.valid.device.type
+    if kind == "cuda":
+        is_wanted = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_wanted = kind == "cpu" and batch.oracle.model.dtype == torch.bfloat16
+    return torch.autocast(kind, torch.bfloat16) if is_wanted else nullcontext()

@@ -1,0 +1,1 @@
+"""Spending real queries of the model to improve on amortized scores."""

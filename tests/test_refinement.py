@@ -1,0 +1,153 @@
+"""Real queries that improve on an explainer's scores."""
+
+import copy
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from captum_amortized import AIM, L2X, FastSHAP, metrics, refine_corpus
+from captum_amortized.refinement import belief
+from tests.helpers import Counting, context_of, count_examples, quick_fit, rows
+
+SLOPES = torch.tensor([1.0, -0.8, 0.6, 0.5, -0.4, 0.3, 0.2, -0.2, 0.1, 0.1])
+
+
+def mild(x):
+    """Its probabilities are never so low that a search may stop."""
+    return (x * SLOPES).sum(dim=1, keepdim=True) * torch.tensor([0.0, 0.5])
+
+
+def with_scores(scores, model=mild, **keywords):
+    """An explainer whose scores are any function of the inputs."""
+    explainer = quick_fit(FastSHAP(model, **keywords), rows(40, 10), epochs=1)
+    explainer.score = lambda batch: scores(batch.features.inputs[0])
+    return explainer
+
+
+def rough(x):
+    """The true effects on class 1, with errors of their own size."""
+    return x * SLOPES + 0.5 * (37 * x).sin()
+
+
+def top_two(scores):
+    return scores.argsort(dim=1, descending=True, stable=True)[:, :2].sort(dim=1).values
+
+
+def test_the_belief_is_bayesian_linear_regression():
+    scores, falls = torch.tensor([[1.5, -0.5, 0.2, 1.0]]), torch.tensor([[2.0, -1.0, 0.0]])
+    removed = torch.tensor([[[1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 0, 0]]]).bool()
+    design = np.c_[removed[0, :2].numpy(), np.ones(2)]
+    spreads = np.r_[
+        belief._DOUBT + belief._DOUBT_PER_SCORE * scores[0].abs().numpy(), belief._OFFSET
+    ]
+    covariance = np.linalg.inv(np.diag(spreads**-2.0) + design.T @ design / belief._NOISE**2)
+    evidence = np.r_[scores[0], 0] / spreads**2 + design.T @ [2.0, -1.0] / belief._NOISE**2
+    found = belief.Belief(scores, removed, falls)
+    assert found.mean[0].numpy() == pytest.approx((covariance @ evidence)[:4], abs=1e-5)
+    assert np.cov(found.sample(40_000, 0)[0].T) == pytest.approx(covariance[:4, :4], abs=0.05)
+
+
+@pytest.mark.parametrize("queries", [1, 5, 16, 70])
+def test_no_input_gets_more_than_its_queries_or_a_worse_top(queries):
+    model, x = Counting(mild), rows(30, 10, seed=1)
+    explainer = with_scores(rough, model)
+    for row in x[:4, None]:
+        model.examples = 0
+        explainer.attribute(row, target=1, refine=queries)
+        assert 2 <= model.examples <= 1 + min(queries, 45)
+    plain, refined = (explainer.attribute(x, target=1, refine=n) for n in (0, queries))
+    before, after = (
+        metrics.comprehensiveness(mild, x, s, k=0.2, target=1) for s in (plain, refined)
+    )
+    assert (after >= before - 1e-6).all()
+    assert torch.equal(refined.sort().values, plain.sort().values)
+
+
+def test_sixteen_queries_find_the_best_of_45_pairs():
+    x, explainer = rows(100, 10, seed=1), with_scores(rough)
+    plain, refined = (
+        (top_two(explainer.attribute(x, target=1, refine=n)) == top_two(x * SLOPES)).all(dim=1)
+        for n in (0, 16)
+    )
+    assert plain.float().mean() < 0.5
+    assert refined.float().mean() > 0.8
+
+
+def test_the_best_set_comes_out_on_top_of_equal_scores():
+    x = rows(20, 10, seed=1)
+    refined = with_scores(torch.ones_like).attribute(x, target=1, refine=200)
+    assert (top_two(refined) == top_two(x * SLOPES)).all(dim=1).float().mean() >= 0.9
+    assert torch.allclose(refined, torch.ones(()), atol=1e-4)
+
+
+def test_regression_looks_for_the_largest_change_and_keeps_the_signs():
+    x = rows(20, 10, seed=1).abs() * SLOPES.sign()
+    explainer = with_scores(lambda x: -rough(x).abs(), lambda x: -x @ SLOPES, output="regression")
+    refined = explainer.attribute(x, refine=40)
+    assert (refined < 0).all()
+    assert (top_two(refined.abs()) == top_two(x * SLOPES)).all(dim=1).float().mean() >= 0.9
+
+
+def test_a_removal_that_leaves_nothing_ends_the_search():
+    model = Counting(lambda x: 20 * mild(x))
+    explainer, x = (
+        with_scores(lambda x: x * SLOPES, model),
+        torch.tensor([[3.0, 0, 3, -4, 5, 0, 0, 0, 0, 0]]),
+    )
+    model.examples = 0
+    assert torch.equal(explainer.attribute(x, refine=16), x * SLOPES)
+    assert model.examples == 2
+
+
+@pytest.mark.parametrize("method", [AIM, L2X])
+def test_texts_are_refined_alike_alone_together_and_by_attribute(method, cue_model, cue_texts):
+    explainer = quick_fit(
+        method(cue_model[0], tokenizer=cue_model[1], backbone="embeddings"), cue_texts
+    )
+    texts, state = [*cue_texts[:6], "", "lovely"], torch.get_rng_state()
+    together = explainer.explain(texts, "good", refine=6)
+    assert torch.equal(state, torch.get_rng_state())
+    assert together != explainer.explain(texts, "good")
+    assert all(x.probability is not None for x in together)
+    for text, expected in zip(texts, together, strict=True):
+        [alone] = explainer.iter_explain([text], "good", refine=6)
+        assert alone.scores == pytest.approx(expected.scores, abs=1e-4)
+    batch = explainer.forward_func.encode(texts)
+    scores = explainer.attribute(batch.input_ids, target=1, refine=6, **context_of(batch))
+    spread = [0, *together[0].scores]
+    assert scores[0].tolist() == pytest.approx([spread[i] for i in batch.feature_mask[0]], abs=1e-4)
+
+
+@pytest.mark.parametrize("queries", [0, 7, 100, 10_000])
+def test_a_corpus_stays_within_its_budget(queries, text_explainer, cue_texts):
+    explainer = copy.deepcopy(text_explainer)
+    plain, sizes = explainer.explain(cue_texts[:30]), count_examples(explainer.forward_func.model)
+    refined = refine_corpus(explainer, iter(cue_texts[:30]), queries)
+    assert 30 + min(queries, 30) <= sum(sizes) <= 30 + queries
+    assert [x.text for x in refined] == cue_texts[:30]
+    assert (refined == plain) or queries > 30
+
+
+def test_a_corpus_spends_on_the_inputs_that_need_it(monkeypatch):
+    monkeypatch.setattr("captum_amortized.refinement.corpus._PORTION", 16)
+    easy = torch.tensor([30.0, 0, 30, -40, 50, 0, 0, 0, 0, 0]).expand(36, -1)
+    hard = rows(4, 10, seed=2)
+    x, explainer = torch.cat([easy[:20], hard, easy[20:]]), with_scores(rough)
+    shared = torch.tensor([e.scores for e in refine_corpus(explainer, x, 4 * len(x), target=1)])
+    assert torch.equal(top_two(shared[20:24]), top_two(hard * SLOPES))
+    assert not torch.equal(
+        top_two(explainer.attribute(hard, target=1, refine=4)), top_two(hard * SLOPES)
+    )
+
+
+def test_bad_budgets_are_refused(table_explainer):
+    calls = (table_explainer.attribute, table_explainer.explain, table_explainer.iter_explain)
+    for call, bad in itertools.product(calls, (-1, 1.5, True)):
+        with pytest.raises(ValueError, match="refine must be an integer"):
+            call(rows(2), refine=bad)
+    with pytest.raises(ValueError, match="queries must be an integer"):
+        refine_corpus(table_explainer, rows(2), -1)
+    with pytest.raises(TypeError, match="explainer must be"):
+        refine_corpus(rows(2), table_explainer, 5)
