@@ -26,6 +26,9 @@ _HUB = {
     "fashion_mnist": "zalando-datasets/fashion_mnist",
 }
 _HATEXPLAIN = "https://raw.githubusercontent.com/hate-alert/HateXplain/master/Data"
+_HEADLINES = (
+    "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv/test.csv"
+)
 _MOVIES = "https://www.eraserbenchmark.com/zipped/movies.tar.gz"
 _ADULT_TRAINING_ROWS = 32_561
 
@@ -55,6 +58,15 @@ def images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
 def sst2(split: str) -> list[str]:
     """The sentences of an official SST-2 split (Socher et al., 2013)."""
     return list(table("sst2", split)["text"])
+
+
+def headlines() -> list[tuple[str, str]]:
+    """The descriptions and titles of AG News's test split (Zhang et al., 2015)."""
+    if os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        frame = table("ag_news", "test")
+    else:
+        frame = pd.read_csv(_HEADLINES, names=["label", "title", "description"])
+    return list(zip(frame["description"], frame["title"], strict=True))
 
 
 def glove() -> dict[str, np.ndarray]:

@@ -77,15 +77,17 @@ def faithfulness(
     return {name: found.values("", name)[0].round(3).tolist() for name in found.metrics}
 
 
-def fit_cost(explainer: AmortizedAttribution, p_ms: float) -> dict[str, float]:
-    """What a fit took. The memory is the most that this process has had so far."""
-    report = explainer.report
+def fit_cost(explainer: AmortizedAttribution, texts: list[Any]) -> dict[str, float]:
+    """What a fit took, with P from ``texts``. The memory is this process's most so far."""
+    report, peak = explainer.report, peak_gb()
+    plain = partial(predict_plainly, explainer.forward_func, texts)
+    p = statistics.median(seconds(plain) for _ in range(3)) / len(texts)
     return {
         "seconds": round(report.seconds),
-        "time_in_p": round(1000 * report.seconds / p_ms),
+        "time_in_p": round(report.seconds / p),
         "queries": report.queries,
         "sentences": report.n_trained,
-        "peak_gb": peak_gb(),
+        "peak_gb": peak,
     }
 
 

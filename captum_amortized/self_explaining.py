@@ -13,7 +13,7 @@ from captum_amortized.errors import NotFittedError, check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features
 from captum_amortized.features.encoding import GRANULARITIES
-from captum_amortized.features.ranking import check_k
+from captum_amortized.features.ranking import check_k, count_for, top_features
 from captum_amortized.features.sources import read_texts
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.lexicon import Lexicon
@@ -115,17 +115,22 @@ class SelfExplaining(AmortizedAttribution):
         self.debias = debias
 
     @abstractmethod
+    def rank(self, batch: Batch) -> Tensor:
+        """``(B, d)`` scores."""
+
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """``(B, d)`` scores, and the ``(B, C)`` logits that follow from them."""
+        """The scores, and ``(B, C)`` logits: by default the predictor's, from the top ``k``."""
+        scores = self.rank(batch)
+        return scores, self.networks["predictor"](batch, self._top(batch, scores))
 
     @property
     def report_k(self) -> int | float:
         return self.k
 
     def score(self, batch: Batch) -> Tensor:
-        scores, logits = self.infer(batch)
-        if self._is_own:
-            batch.outputs = logits
+        if not self._is_own:
+            return self.rank(batch)
+        scores, batch.outputs = self.infer(batch)
         return scores
 
     def predict(self, inputs: Any, **context: Any) -> Tensor:
@@ -155,6 +160,9 @@ class SelfExplaining(AmortizedAttribution):
     @property
     def _is_pretrained(self) -> bool:
         return self.debias == "pretraining" or (self.debias, self.backbone) == ("auto", "hidden")
+
+    def _top(self, batch: Batch, scores: Tensor) -> Tensor:
+        return top_features(scores, batch.valid, count_for(self.k, batch.valid))
 
     def _random_attention(self, batch: Batch) -> Tensor:
         gumbel = -torch.empty_like(batch.valid, dtype=torch.float).exponential_().log()

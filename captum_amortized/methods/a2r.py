@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
-from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.methods.divergences import between
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.metrics.stability import jensen_shannon
@@ -64,15 +63,11 @@ class A2R(SelfExplaining):
             return self._recipe(phases)
         return self._recipe([Phase(self._loss, ("generator", *predictors))])
 
-    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        scores = span_scores(self._attention(batch), batch.valid, self.span)
-        return scores, self.networks["predictor"](batch, self._top(batch, scores))
+    def rank(self, batch: Batch) -> Tensor:
+        return span_scores(self._attention(batch), batch.valid, self.span)
 
     def _attention(self, batch: Batch) -> Tensor:
         return log_shares(self.networks["generator"](batch)[..., 0], batch.valid).exp()
-
-    def _top(self, batch: Batch, scores: Tensor) -> Tensor:
-        return top_features(scores, batch.valid, count_for(self.k, batch.valid))
 
     def _draw(self, batch: Batch, attention: Tensor) -> Tensor:
         """Section 4.1: a single feature is drawn from the attention, and several are its top."""

@@ -4,9 +4,11 @@ Its model of an input extends the softmax-weighted surrogate of Leemann et al., 
 Mechanisms Don't Learn Additive Models", TMLR 2025, to several heads, and amortizes it.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
@@ -20,26 +22,25 @@ _LARGEST_LOG_WEIGHT = 8.0
 _EMPTY_WEIGHT = 2.0
 _TYPICAL_LOG_ODDS = 6.0
 # The multiples of k at which the effects are taken, as ever more of the top features are removed.
-_PATH = (0.25, 0.5, 0.75, 1.0, 1.5)
+_PATH = (0.25, 0.625, 1.0)
+# The multiples of k that a query removes, and the noise on their choice, as a share of the scores.
+_REMOVED, _EXPLORATION = (0.5, 1.75), 0.7
 
 
 class _Pooling(nn.Module):
-    """From the sums of the kept features' terms to a number for each output."""
+    """From the sums of the kept features' terms to a vector of which log-odds are linear."""
 
-    def __init__(self, n_heads: int, n_outputs: int) -> None:
+    def __init__(self, n_heads: int) -> None:
         super().__init__()
         self.empty = nn.Parameter(torch.zeros(n_heads))
-        self.direct = nn.Linear(n_heads, n_outputs)
-        self.bent = nn.Sequential(
-            nn.Linear(2 * n_heads, _WIDTH), nn.GELU(), nn.Linear(_WIDTH, n_outputs, bias=False)
-        )
+        self.bend = nn.Linear(2 * n_heads, _WIDTH)
 
     def forward(self, sums: Tensor) -> Tensor:
         totals, weights = sums.chunk(2, dim=-1)
-        weights = weights.clamp(min=0) + _EMPTY_WEIGHT
+        weights = weights + _EMPTY_WEIGHT
         means = (totals + self.empty) / weights
-        result: Tensor = self.direct(means) + self.bent(torch.cat([means, weights.log() / 3], -1))
-        return result
+        bent = F.gelu(self.bend(torch.cat([means, weights.log() / 3], dim=-1)))
+        return torch.cat([means, bent], dim=-1)
 
 
 class FastAblation(AmortizedAttribution):
@@ -81,25 +82,33 @@ class FastAblation(AmortizedAttribution):
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         n_classes = self.outputs.n_classes
         n_heads = min(max(2 * n_classes, _FEWEST_HEADS), _MOST_HEADS)
-        return {"explainer": factory.scorer(2 * n_heads), "pooling": _Pooling(n_heads, n_classes)}
+        return {
+            "explainer": factory.scorer(2 * n_heads),
+            "pooling": _Pooling(n_heads),
+            "readout": nn.Linear(n_heads + _WIDTH, n_classes, bias=False),
+        }
 
     def recipe(self) -> Recipe:
         return Recipe(
-            phases=[Phase(self._loss, trains=("explainer", "pooling"))],
+            phases=[Phase(self._loss, trains=("explainer", "pooling", "readout"))],
             queries=MaskQueries(self._draw_masks, per_example=4, rounds=3),
             validation_loss=self._loss,
-            effort=3,
+            effort=2.5,
             windows=True,
         )
 
     def score(self, batch: Batch) -> Tensor:
         terms, valid = self._terms(batch), batch.valid
-        targets, counts = batch.targets[:, None, None], count_for(self.k, valid)
-        total = self._effects(terms, valid, targets)
+        effects = partial(self._effects, terms, self._slopes()[batch.targets, :, None])
+        # Where features stand in for each other, only their effects alone show where to begin.
+        share = 1 / valid.sum(dim=1, keepdim=True).clamp(min=1)
+        alone, together = effects(torch.stack([torch.zeros_like(valid), valid]))
+        total = together.addcmul(share, alone)
+        counts = count_for(self.k, valid)
         for multiple in _PATH:
-            removed = top_features(self._ranked(total), valid, (multiple * counts).ceil())
-            total = total + self._effects(terms, valid & ~removed, targets)
-        return total / (1 + len(_PATH))
+            removed = top_features(self._ranked(total), valid, multiple * counts)
+            total = total + effects(valid ^ removed)
+        return total / (share + 1 + len(_PATH))
 
     def _terms(self, batch: Batch) -> Tensor:
         """``(B, d, 2H)``: what each feature adds to each head's total, and to its weight."""
@@ -107,42 +116,44 @@ class FastAblation(AmortizedAttribution):
         weights = log_weights.clamp(max=_LARGEST_LOG_WEIGHT).exp() * batch.valid[..., None]
         return torch.cat([weights * values, weights], dim=2)
 
-    def _log_odds(self, sums: Tensor) -> Tensor:
-        found: Tensor = self.networks["pooling"](sums)
+    def _slopes(self) -> Tensor:
+        """``(C, F)``: from a pooled vector to each class's log-odds, or each regression output."""
+        slopes = self.networks["readout"].get_parameter("weight")
         if self.outputs.is_regression:
-            return self.outputs.unstandardized(found)
+            return (slopes.T * self.outputs.scale(slopes)).T
         if self.outputs.is_exclusive and self.outputs.n_classes == 2:
-            found = found - found.flip(-1)  # What speaks for one class speaks against the other.
-        return _TYPICAL_LOG_ODDS * found
+            return _TYPICAL_LOG_ODDS * (slopes - slopes.flip(0))  # One's gain is the other's loss.
+        return _TYPICAL_LOG_ODDS * slopes
 
-    def _effects(self, terms: Tensor, kept: Tensor, targets: Tensor) -> Tensor:
-        """``(B, d)``: the log-odds with each feature less those without it, beside ``kept``."""
-        sums, signs = kept[:, None].float() @ terms, torch.where(kept, 1.0, -1.0)
-        subsets = torch.cat([sums, sums - signs[..., None] * terms], dim=1)
-        log_odds = self._log_odds(subsets).take_along_dim(targets, dim=2)[..., 0]
-        return signs * (log_odds[:, :1] - log_odds[:, 1:])
+    def _effects(self, terms: Tensor, slopes: Tensor, kept: Tensor) -> Tensor:
+        """The log-odds with each feature less those without it, beside ``(..., B, d)`` others."""
+        sums, signs = kept[..., None, :].float() @ terms, torch.where(kept, 1.0, -1.0)
+        subsets = torch.cat([sums, sums.addcmul(signs[..., None], terms, value=-1)], dim=-2)
+        log_odds: Tensor = (self.networks["pooling"](subsets) @ slopes)[..., 0]
+        return signs * (log_odds[..., :1] - log_odds[..., 1:])
 
     def _ranked(self, scores: Tensor) -> Tensor:
         return scores.abs() if self.outputs.is_regression else scores
 
     def _draw_masks(self, batch: Batch, n: int) -> Tensor:
-        """At first random halves. Later, all but roughly the top features, and half of those."""
-        valid = batch.valid[:, None].expand(-1, (n + 1) // 2, -1)
-        half = (torch.rand(valid.shape, device=valid.device) < 0.5) & valid
+        """At first random halves, in pairs. Later, all but roughly the top features so far."""
+        valid = batch.valid[:, None].expand(-1, n, -1)
         if not batch.masks.shape[1]:
-            return torch.stack([half, valid & ~half], dim=2).flatten(1, 2)[:, :n]
+            half = torch.rand(valid.shape, device=valid.device) < 0.5
+            return torch.stack([half, ~half], dim=2).flatten(1, 2)[:, :n] & valid
         scores = self._ranked(self.score(batch) * batch.valid)[:, None]
         typical = scores.norm(dim=2, keepdim=True) * valid.sum(dim=2, keepdim=True).rsqrt()
-        noisy = scores + typical * torch.randn(valid.shape, device=valid.device)
-        multiples = 0.5 + 1.25 * torch.rand(valid.shape[:2], device=valid.device)
-        rest = valid & ~top_features(noisy, valid, (multiples * count_for(self.k, valid)).round())
-        return torch.stack([rest, rest & half], dim=2).flatten(1, 2)[:, :n]
+        noisy = scores + _EXPLORATION * typical * torch.randn(valid.shape, device=valid.device)
+        multiples = torch.empty(valid.shape[:2], device=valid.device).uniform_(*_REMOVED)
+        return valid & ~top_features(noisy, valid, (multiples * count_for(self.k, valid)).round())
 
     def _loss(self, batch: Batch) -> Tensor:
         """The squared error in log-odds, for the whole input and for its masked queries."""
         masks = torch.cat([batch.valid[:, None], batch.masks], dim=1)
         logits = torch.cat([batch.outputs[:, None], batch.masked_outputs], dim=1)
-        errors = self._log_odds(masks.float() @ self._terms(batch)) - self.outputs.log_odds(logits)
+        pooled: Tensor = self.networks["pooling"](masks.float() @ self._terms(batch))
+        predicted = pooled @ self._slopes().T + self.outputs.center(logits)
+        errors = predicted - self.outputs.log_odds(logits)
         if self.outputs.is_regression:
             return (errors / self.outputs.scale(errors)).square().mean()
         # Among many classes, those that are likely with or without the mask matter most.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_number
-from captum_amortized.features.ranking import count_for, random_features, top_features
+from captum_amortized.features.ranking import count_for, random_features
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import expected_shares, kumaraswamy_masks, kumaraswamy_nonzero
@@ -79,10 +79,8 @@ class HardKuma(SelfExplaining):
             return self._recipe(phases)
         return self._recipe([Phase(self._loss, ("generator", "predictor"), lagging=("generator",))])
 
-    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        scores = kumaraswamy_nonzero(*self._shapes(batch)) * batch.valid
-        rationale = top_features(scores, batch.valid, count_for(self.k, batch.valid))
-        return scores, self.networks["predictor"](batch, rationale)
+    def rank(self, batch: Batch) -> Tensor:
+        return kumaraswamy_nonzero(*self._shapes(batch)) * batch.valid
 
     def _shapes(self, batch: Batch) -> tuple[Tensor, Tensor]:
         shapes = F.softplus(self.networks["generator"](batch)) + _SMALLEST_SHAPE

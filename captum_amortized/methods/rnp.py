@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
-from captum_amortized.features.ranking import count_for, random_features, top_features
+from captum_amortized.features.ranking import count_for, random_features
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import (
@@ -71,10 +71,8 @@ class RNP(SelfExplaining):
             [Phase(self._loss, ("generator", *self._players), lagging=("generator",))]
         )
 
-    def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        scores = self._probabilities(batch)
-        rationale = top_features(scores, batch.valid, count_for(self.k, batch.valid))
-        return scores, self.networks["predictor"](batch, rationale)
+    def rank(self, batch: Batch) -> Tensor:
+        return self._probabilities(batch)
 
     @property
     def _draws_one(self) -> bool:

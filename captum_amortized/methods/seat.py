@@ -100,6 +100,9 @@ class SEAT(VanillaAttention):
         first = super().recipe()
         return replace(first, validation_loss=self._vanilla_error, then=self._stabilize)
 
+    def rank(self, batch: Batch) -> Tensor:
+        return self._stable.attend(batch)
+
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._stable.forward(batch)
 

@@ -71,6 +71,9 @@ class VanillaAttention(SelfExplaining):
         probe = ("probe",) if self.debias == "weighting" else ()
         return self._recipe([Phase(self._loss, ("vanilla", *probe))])
 
+    def rank(self, batch: Batch) -> Tensor:
+        return self._vanilla.attend(batch)
+
     def infer(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return self._vanilla.forward(batch)
 

@@ -84,6 +84,8 @@ class HuggingFaceRunner:
         embeddings = None if embeddings is None else embeddings[rows, order]
 
         logits, states = self._call_in_groups(model, inputs, embeddings, layers)
+        if not states or torch.equal(present, attended):
+            return logits, states
         source = (present.cumsum(dim=1) - 1).clamp(min=0)
         return logits, [layer[rows, source] for layer in states]
 

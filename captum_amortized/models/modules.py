@@ -43,7 +43,7 @@ def is_pipeline(value: object) -> bool:
 @contextmanager
 def evaluating(roots: Iterable[nn.Module]) -> Iterator[None]:
     """Switch off training mode for a while, then give every submodule its own mode back."""
-    training = [module for root in roots for module in root.modules() if module.training]
+    training = [module for module in _modules_below(roots) if module.training]
     try:
         for module in training:
             module.training = False
@@ -51,6 +51,17 @@ def evaluating(roots: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def _modules_below(roots: Iterable[nn.Module]) -> set[nn.Module]:
+    """``modules()`` works out every name, which takes a noticeable share of a short prediction."""
+    pending: list[nn.Module | None] = [*roots]
+    found = set()
+    while pending:
+        if (module := pending.pop()) is not None and module not in found:
+            found.add(module)
+            pending += module._modules.values()
+    return found
 
 
 def differentiable(roots: list[nn.Module]) -> AbstractContextManager[object]:

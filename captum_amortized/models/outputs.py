@@ -142,6 +142,8 @@ class OutputSpace:
         """Each class's log-odds against the rest; for regression, the outputs themselves."""
         if not self.is_exclusive:
             return logits
+        if logits.shape[-1] == 2:
+            return logits - logits.flip(-1)
         log_p = logits.log_softmax(dim=-1)
         is_top = F.one_hot(logits.argmax(dim=-1), logits.shape[-1]).bool()
         # 1 - p loses all precision for a confident top class, so its rest is summed directly.

@@ -107,15 +107,17 @@ class TextModel(TokenizedModel):
 
     def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
         logits, states = self._runner(features.inputs[0], *features.args, layers=layers, trim=True)
-        return logits, torch.cat([_per_feature(features, layer) for layer in states], dim=2)
+        return logits, _per_feature(features, states)
 
     def embed(self, features: Features) -> Tensor:
         embeddings = features.args[2]
         if embeddings is None:
             embeddings = self._runner.embedding(features.inputs[0])
-        return _per_feature(features, embeddings)
+        return _per_feature(features, [embeddings])
 
 
-def _per_feature(features: Features, vectors: Tensor) -> Tensor:
+def _per_feature(features: Features, layers: list[Tensor]) -> Tensor:
     """Average over each feature's tokens, and normalise, so that half precision can hold it."""
-    return F.layer_norm(features.pool((vectors.float(),)), vectors.shape[-1:])
+    pooled = features.pool((torch.cat(layers, dim=2).float(),))
+    parts = pooled.split([layer.shape[2] for layer in layers], dim=2)
+    return torch.cat([F.layer_norm(part, part.shape[2:]) for part in parts], dim=2)

@@ -64,6 +64,10 @@ class AttentionClassifier(nn.Module):
         weights = self.weigh(batch, self.score(states))
         return weights, self.decode(batch, states, weights)
 
+    def attend(self, batch: Batch) -> Tensor:
+        """The ``(B, d)`` weights alone."""
+        return self.weigh(batch, self.score(self.encoder(batch)))
+
     def score(self, states: Tensor) -> Tensor:
         """``(B, d)`` scores before the softmax."""
         scores: Tensor = self.choosing["attention"](states)

@@ -35,11 +35,12 @@ def train_stages(
     max_queries: float = math.inf,
 ) -> None:
     """Train on ``cache``, and end each stage with the weights that did best on ``held``."""
-    steps = _SCRATCH_STEPS
-    if state.blueprint.layout == "embeddings":
-        steps = int(min(max(max_queries / _QUERIES_PER_STEP, _FEWEST_STEPS), _HEAD_STEPS))
     recipe: Recipe | None = method.recipe()
     while recipe is not None:
+        steps = _SCRATCH_STEPS
+        if state.blueprint.layout == "embeddings":
+            affordable = max(max_queries / _QUERIES_PER_STEP, _FEWEST_STEPS)
+            steps = int(min(affordable, recipe.effort * _HEAD_STEPS))
         train(
             state.networks,
             recipe,
