@@ -1,15 +1,26 @@
-"""FastSHAP against exact Shapley values, for nonlinear models of 12 columns."""
+"""FastSHAP and KernelShap against exact Shapley values, for nonlinear models of 12 columns."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+import pandas as pd
 import torch
+from captum.attr import KernelShap
 from torch import Tensor, nn
 
+from benchmarks import data
 from benchmarks.measuring import machine, write_results
 from captum_amortized import FastSHAP
 
 N_FEATURES = 12
-N_TRAINING, N_TESTED = 2000, 200
+N_TRAINING, N_TESTED = 60_000, 100
+SAMPLES = (200, 800, 3200)
+FITS = {
+    "default fit": {},
+    "long fit": {"max_queries": 5_000_000, "epochs": 30, "batch_size": 256, "learning_rate": 8e-3},
+}
 
 
 def formula(x: Tensor) -> Tensor:
@@ -25,14 +36,14 @@ def formula(x: Tensor) -> Tensor:
     )
 
 
-def trained_network(x: Tensor) -> nn.Module:
-    """A ReLU network with one logit, trained to tell the sign of the formula."""
+def trained_network(x: Tensor, labels: Tensor, epochs: int) -> nn.Module:
+    """A ReLU network with one logit."""
     net = nn.Sequential(
         nn.Linear(N_FEATURES, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 1)
     )
-    labels = (formula(x) > 0).float()[:, None]
+    labels = labels.float()[:, None]
     optimizer = torch.optim.Adam(net.parameters())
-    for _ in range(30):
+    for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(64):
             optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(net(x[rows]), labels[rows]).backward()
@@ -50,24 +61,61 @@ def exact_shapley(model: nn.Module, x: Tensor) -> Tensor:
     return torch.stack([model(row * members).flatten() @ weights for row in x])
 
 
-def main() -> None:
-    """Fit with default settings, and compare on new rows."""
-    torch.manual_seed(0)
+def adult(split: str) -> tuple[Tensor, Tensor]:
+    """Twelve columns of the Adult census table (Becker and Kohavi, 1996), with its labels."""
+    frames = {name: data.table("adult", name) for name in ("train", "test")}
+    whole = pd.concat(frames).drop(columns=["fnlwgt", "education", "label"])
+    codes = whole.apply(lambda x: x if x.dtype.kind in "iuf" else x.astype("category").cat.codes)
+    scaled = (codes.loc[split] - codes.loc["train"].mean()) / codes.loc["train"].std()
+    return torch.tensor(scaled.to_numpy("float32")), torch.tensor(frames[split]["label"].to_numpy())
+
+
+def problems() -> Iterator[tuple[str, Any, str | None, Tensor, Tensor]]:
+    """Each model with its name, its kind of output, and rows to fit and to test on."""
     training, tested = torch.randn(N_TRAINING, N_FEATURES), torch.randn(N_TESTED, N_FEATURES)
-    models = {"ReLU network": (trained_network(training), None), "Formula": (formula, "regression")}
+    few = training[:2000]
+    yield "ReLU network", trained_network(few, formula(few) > 0, 30), None, training, tested
+    yield "Formula", formula, "regression", training, tested
+    training, labels = adult("train")
+    yield "Adult", trained_network(training, labels, 5), None, training, adult("test")[0][:N_TESTED]
+
+
+def kernel_shap(model: Any, x: Tensor, n_samples: int) -> Tensor:
+    """Captum's estimates, with the same zeros for absent columns."""
+    explainer = KernelShap(lambda rows: model(rows).flatten())
+    options = {"n_samples": n_samples, "perturbations_per_eval": n_samples}
+    return torch.cat([explainer.attribute(row[None], **options) for row in x])
+
+
+def samples_to_match(error: float, errors: list[float]) -> int:
+    """Where KernelShap's error is ``error``, on a line through the logs of its measured ones."""
+    slope, offset = np.polyfit(np.log(errors), np.log(SAMPLES), 1)
+    return int(round(math.exp(offset + slope * math.log(error)), -1))
+
+
+def relative_error(found: Tensor, exact: Tensor) -> float:
+    """The norm of the difference, as a share of the exact values' norm."""
+    return round(float((found - exact).norm() / exact.norm()), 4)
+
+
+def main() -> None:
+    """Fit by default and at length, and compare on new rows."""
+    torch.manual_seed(0)
     results = {"machine": machine()}
-    for name, (model, output) in models.items():
-        explainer = FastSHAP(model, output=output).fit(training)
-        found, exact = explainer.attribute(tested, target=0), exact_shapley(model, tested)
-        results[name] = {
-            "correlation": round(
-                float(torch.stack([found.flatten(), exact.flatten()]).corrcoef()[0, 1]), 4
-            ),
-            "relative_error": round(float((found - exact).norm() / exact.norm()), 4),
-            "queries": explainer.report.queries,
-            "seconds": round(explainer.report.seconds),
-        }
-        print(name, results[name])
+    for name, model, output, training, tested in problems():
+        exact = exact_shapley(model, tested)
+        errors = [relative_error(kernel_shap(model, tested, n), exact) for n in SAMPLES]
+        for fit, options in FITS.items():
+            explainer = FastSHAP(model, output=output).fit(training, **options)
+            error = relative_error(explainer.attribute(tested, target=0), exact)
+            results[f"{name}, {fit}"] = {
+                "relative_error": error,
+                "kernel_shap_errors": errors,
+                "samples": samples_to_match(error, errors),
+                "queries": explainer.report.queries,
+                "seconds": round(explainer.report.seconds),
+            }
+            print(name, fit, results[f"{name}, {fit}"], flush=True)
     write_results("shapley", results)
 
 
