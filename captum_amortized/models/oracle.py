@@ -114,7 +114,7 @@ def run_model(
         costs = (costs - (savings[rows] * ~keep.cpu()).sum(dim=1)).clamp(min=1)
     device = model.device_for(features)
     batches = cut_batches(costs, batch_budget(device), max_rows)
-    results = []
+    results = torch.empty(0)
     for batch in batches:
         part = features.take(rows[batch]).to(device)
         inputs = part.inputs
@@ -122,9 +122,11 @@ def run_model(
             inputs = part.remove(keep[batch, : part.valid.shape[1]].to(device))
         if before_call is not None:
             before_call(len(batch), float(costs[batch].sum()))
-        results.append(_refuse_nan(model.run(part, inputs), masked=keep is not None))
-    shaped = [x.reshape(len(x), *results[0].shape[1:]) for x in results]
-    return torch.cat(shaped)[torch.cat(batches).argsort()].to(features.device)
+        found = _refuse_nan(model.run(part, inputs), masked=keep is not None)
+        if batch is batches[0]:  # Small tensors among the model's large ones fragment the memory.
+            results = found.new_empty(len(rows), *found.shape[1:])
+        results[batch] = found.reshape(len(batch), *results.shape[1:]).to(results)
+    return results.to(features.device)
 
 
 def _refuse_nan(outputs: Tensor, *, masked: bool) -> Tensor:

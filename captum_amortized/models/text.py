@@ -118,6 +118,13 @@ class TextModel(TokenizedModel):
 
 def _per_feature(features: Features, layers: list[Tensor]) -> Tensor:
     """Average over each feature's tokens, and normalise, so that half precision can hold it."""
-    pooled = features.pool((torch.cat(layers, dim=2).float(),))
-    parts = pooled.split([layer.shape[2] for layer in layers], dim=2)
-    return torch.cat([F.layer_norm(part, part.shape[2:]) for part in parts], dim=2)
+    size, width = features.valid.shape
+    first_slots = torch.arange(size, device=features.device)[:, None] * width
+    groups = features.groups[0]
+    slots, tokens = (
+        (first_slots + groups).where(groups >= 0, size * width).flatten().sort(stable=True)
+    )
+    starts = torch.searchsorted(slots, torch.arange(size * width + 1, device=slots.device))
+    # One pass over each layer, where ``features.pool`` would take four. The last bag is the rest.
+    pooled = (F.embedding_bag(tokens, x.flatten(0, 1).float(), starts)[:-1] for x in layers)
+    return torch.cat([F.layer_norm(x, x.shape[1:]) for x in pooled], dim=1).view(size, width, -1)

@@ -96,7 +96,9 @@ class Budget:
         states = 2 * state_width * float(sample.valid.sum(dim=1).float().mean())
         masks = (self.masks_wanted + 4 * bool(self.price)) * sample.valid.shape[1]
         affordable = min(2 * self.max_queries // (1 + self.queries_each), self.max_queries)
-        return max(min(affordable, int(CACHE_BYTES / (elements + states + masks))), 3)
+        # Windows leave half of the room to the whole texts that they are cut from and judged on.
+        room = CACHE_BYTES / min(self.whole_cost, 2)
+        return max(min(affordable, int(room / (elements + states + masks))), 3)
 
     def n_reported(self, available: int) -> int:
         """How many examples the report is measured on."""

@@ -35,13 +35,22 @@ class Reading:
             return cls(oracle.predict(features), [])
         device = oracle.model.device_for(features)
         batches = cut_batches(oracle.model.costs(features), batch_budget(device))
-        outputs, states = [], []
+        order = torch.cat(batches)
+        counts = features.valid.sum(dim=1).cpu()[order]
+        # Results go into blocks: small tensors among the model's large ones fragment the memory.
+        outputs = torch.empty(len(features), oracle.outputs.n_classes, device=features.device)
+        block, filled = torch.empty(0), 0
         for rows in batches:
             part = features.take(rows).to(device)
             logits, padded = oracle.read(part, layers)
-            outputs.append(logits.to(features.device))
-            states += padded[part.valid].half().cpu().split(part.valid.sum(dim=1).tolist())
-        return cls(torch.cat(outputs), states).take(torch.cat(batches).argsort())
+            if rows is batches[0]:
+                block = torch.empty(int(counts.sum()), padded.shape[2], dtype=torch.half)
+            outputs[rows] = logits.to(outputs)
+            states = padded[part.valid]
+            block[filled : filled + len(states)] = states
+            filled += len(states)
+        parts = block.split(counts.tolist())
+        return cls(outputs, [parts[place] for place in order.argsort().tolist()])
 
     def take(self, rows: Tensor) -> "Reading":
         """The given examples. Their states are shared, not copied."""
