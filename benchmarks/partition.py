@@ -6,6 +6,7 @@ import torch
 from captum_amortized import TextClassifier
 
 _REMOVED = -1
+_BATCH_SIZE = 32
 
 
 @torch.no_grad()
@@ -29,4 +30,5 @@ def partition_scores(classifier: TextClassifier, text: str, target: int) -> tupl
     if len(batch.offsets[0]) == 1:
         return (0.0,)
     masker = shap.maskers.Text(tokenize, mask_token=_REMOVED, output_type="token_ids")
-    return tuple(shap.Explainer(margins, masker)([text], silent=True).values[0].tolist())
+    found = shap.Explainer(margins, masker)([text], batch_size=_BATCH_SIZE, silent=True)
+    return tuple(found.values[0].tolist())

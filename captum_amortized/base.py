@@ -217,20 +217,22 @@ class AmortizedAttribution(Attribution, ABC):
         context = Context(baselines, feature_mask, additional_forward_args)
         seed = team.follow(check_count("seed", seed, 0))
         trainee, start = copy.copy(self), self._start_from(init_from)
-        with seeded(seed), torch.inference_mode(False):  # A DataLoader draws random numbers.
+        # Seeded, because a DataLoader draws random numbers.
+        with seeded(seed), torch.inference_mode(False), team.sharing_errors():
             inputs = trainee._take_up(inputs, start)
             schema, corpus = learn_schema(trainee._model, inputs, context, feature_names)
             if validation is not None:
                 validation = schema.corpus(validation, context.for_other_rows(corpus.size))
-        material = Material(
-            trainee._model,
-            schema,
-            corpus,
-            format_labels(labels, corpus.size),
-            validation,
-            format_labels(validation_labels, validation.size if validation else 0),
-            start,
-        )
+            material = Material(
+                trainee._model,
+                schema,
+                corpus,
+                format_labels(labels, corpus.size),
+                validation,
+                format_labels(validation_labels, validation.size if validation else 0),
+                start,
+            )
+            material.check_alike(team)
         with seeded(seed), torch.inference_mode(False), torch.enable_grad():
             trainee._train(material, schedule, max_queries)
         vars(self).update(vars(trainee), _writes=team.leads)
@@ -263,8 +265,7 @@ class AmortizedAttribution(Attribution, ABC):
             feature_mask: That of the fit, which is also the default. For text it is
                 ``batch.feature_mask``; without it, words are rebuilt from the ids.
             refine: The most queries to spend on each input, beyond its prediction, in search of
-                better top features. The scores keep their values, and go to the features in the
-                improved order.
+                better top features. It takes two to change anything.
             perturbations_per_eval: Ignored; accepted so that classes can be swapped.
             show_progress: Likewise.
             **unsupported: Refused, with advice.

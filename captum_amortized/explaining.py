@@ -15,7 +15,7 @@ from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.models.targets import Target, listed_targets, resolve_target
 from captum_amortized.refinement.search import Search
-from captum_amortized.schemas.interface import Chunk, Corpus
+from captum_amortized.schemas.interface import Chunk, Corpus, checksum
 from captum_amortized.state import FittedState
 from captum_amortized.team import Team
 
@@ -43,8 +43,9 @@ class Request:
     def search(self, features: Features, scored: Scored, targets: Tensor | None) -> Search:
         """A search for better top features than those of ``scored``, which has the prediction."""
         assert scored.logits is not None
-        classes = self._classes(scored, targets)
-        return Search(self.state.oracle, features, scored.logits, classes, scored.scores, self.k)
+        answers = (scored.logits, self._classes(scored, targets), scored.scores)
+        is_additive = self.score_kind == "additive"
+        return Search(self.state.oracle, features, *answers, self.k, is_additive=is_additive)
 
     def describe(self, chunk: Chunk, scored: Scored, targets: Tensor | None) -> list[Explanation]:
         """A chunk's scores as explanations."""
@@ -55,15 +56,18 @@ class Request:
         self, portions: Iterator[Corpus], target: Target, team: Team
     ) -> Iterator[Explanation]:
         """Explain each portion as it arrives. In a team, each process takes a share of its rows."""
-        for portion, targets in with_targets(portions, target, self.state.oracle.outputs):
-            _check_alike(portion, team)
-            own = []
-            if len(rows := team.share(torch.arange(portion.size))):
-                chunk, given = portion.load(rows), None if targets is None else targets[rows]
-                scored = self.score(chunk.features, given, predict=given is None)
-                own = self.describe(chunk, scored, given)
-            yield from filter(None, chain.from_iterable(zip_longest(*team.gather(own))))
-        _check_alike(None, team)
+        with team.sharing_errors():
+            for portion, targets in with_targets(portions, target, self.state.oracle.outputs):
+                _check_alike(portion, targets, team)
+                own = self._explain(portion, team.share(torch.arange(portion.size)), targets)
+                yield from filter(None, chain.from_iterable(zip_longest(*team.gather(own))))
+            _check_alike(None, None, team)
+
+    def _explain(self, portion: Corpus, rows: Tensor, targets: Tensor | None) -> list[Explanation]:
+        if not len(rows):
+            return []
+        chunk, given = portion.load(rows), None if targets is None else targets[rows]
+        return self.describe(chunk, self.score(chunk.features, given, predict=given is None), given)
 
     def _classes(self, scored: Scored, targets: Tensor | None) -> Tensor:
         if targets is not None:
@@ -87,11 +91,13 @@ def with_targets(
         raise ValueError(f"target has {len(listed)} entries for {done} examples.")
 
 
-def _check_alike(portion: Corpus | None, team: Team) -> None:
-    if team.size > 1 and len(set(team.gather(portion and portion.signature()))) > 1:
+def _check_alike(portion: Corpus | None, targets: Tensor | None, team: Team) -> None:
+    if team.size > 1 and not team.agree(
+        (portion and portion.signature(portion.size), checksum(targets))
+    ):
         raise ValueError(
-            "With distributed=True every process must be given the same inputs, in the same order. "
-            "If each has its own, leave distributed out."
+            "With distributed=True every process must be given the same inputs and targets, in the "
+            "same order. If each has its own, leave distributed out."
         )
 
 

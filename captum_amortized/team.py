@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +14,10 @@ from torch import Tensor
 from captum_amortized.errors import check_choice
 
 T = TypeVar("T")
+
+
+class OtherProcessError(RuntimeError):
+    """Another process of the team has raised an error."""
 
 
 @dataclass(frozen=True)
@@ -56,14 +61,33 @@ class Team:
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
+        if failures := [x for x in values if isinstance(x, OtherProcessError)]:
+            raise failures[0]
         return values
+
+    def agree(self, value: object) -> bool:
+        """Whether every process has this same value."""
+        return all(other == value for other in self.gather(value))
+
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Make an error in one process end the others' next ``gather``, where they would wait.
+
+        No other kind of exchange may come next, so this cannot hold the steps of training.
+        """
+        try:
+            yield
+            self.gather(None)
+        except OtherProcessError:
+            raise
+        except Exception as error:
+            with suppress(OtherProcessError):
+                self.gather(OtherProcessError(f"Process {self.rank} failed: {error}"))
+            raise
 
     def follow(self, value: T) -> T:
         """The first process's value."""
-        values = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(values, src=0)
-        return values[0]
+        return self.gather(value)[0]
 
     def mean(self, value: float, weight: float) -> float:
         """The weighted mean of the processes' values."""

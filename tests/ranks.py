@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
 from captum.attr import FeatureAblation
@@ -12,6 +13,7 @@ from captum.attr import FeatureAblation
 from captum_amortized import (
     MEED,
     RNP,
+    CXPlain,
     Distilled,
     FastAblation,
     FastSHAP,
@@ -19,6 +21,7 @@ from captum_amortized import (
     TextClassifier,
 )
 from captum_amortized.testing import problems
+from captum_amortized.training import budget
 from tests.helpers import Counting, labelled_texts, linear, quick_fit, rows
 
 ALTERNATING = {"epochs": 25, "max_queries": 5000}
@@ -35,7 +38,7 @@ def weights(explainer):
 def refusal(call):
     try:
         call()
-    except ValueError as error:
+    except (RuntimeError, TypeError, ValueError) as error:
         return str(error)
 
 
@@ -81,7 +84,19 @@ def main(folder, rank):
         ),
         refusal(lambda: RNP(None).fit(texts[rank:], labels=labels[rank:], distributed=True)),
         refusal(lambda: FastSHAP(linear).fit(rows(50), max_queries=150, distributed=True)),
+        refusal(
+            lambda: shapley.explain(
+                rows(100).index_fill(0, torch.tensor(1), rank), distributed=True
+            )
+        ),
+        refusal(lambda: shapley.explain(rows(4), target=rank, distributed=True)),
+        refusal(lambda: FastSHAP(linear).fit(rows(50), baselines=float(rank), distributed=True)),
+        refusal(lambda: FastSHAP(linear).fit(rows(5), distributed=True)),
+        refusal(lambda: words.explain(["a film", "a plot" if rank else None], distributed=True)),
     ]
+    with mock.patch.object(budget, "TOKEN_BUDGET", 468):
+        wide = CXPlain(lambda x: linear(x[:, :5]))
+        fit("dear lessons", wide, rows(60, 300), max_queries=None, epochs=1)
     (folder / f"{rank}.json").write_text(json.dumps(found))
 
 

@@ -14,7 +14,16 @@ from captum_amortized.testing import problems
 from tests import ranks
 from tests.helpers import WEIGHTS, correlation, linear, quick_fit, rows
 
-FITS = ["alternating", "own shards", "running means", "lessons", "ids", "no model", "texts"]
+FITS = [
+    "alternating",
+    "own shards",
+    "running means",
+    "lessons",
+    "ids",
+    "no model",
+    "texts",
+    "dear lessons",
+]
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +92,13 @@ def test_every_process_gets_the_whole_corpus_in_order_for_a_share_of_the_work(fo
 
 def test_every_process_refuses_what_cannot_be_shared(found):
     causes = ["the same inputs", "the same inputs", "given all of them", "at least 200"]
+    causes += [
+        "the same inputs",
+        "and targets",
+        "baselines",
+        "2 in this process",
+        "Input 1 must be",
+    ]
     for own in found:
         assert all(cause in text for cause, text in zip(causes, own["refusals"], strict=True))
 

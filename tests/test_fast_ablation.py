@@ -5,6 +5,7 @@ import torch
 
 from captum_amortized import FastAblation, TextClassifier
 from captum_amortized.features.text import batch_features
+from captum_amortized.models.wrapping import wrap_model
 from captum_amortized.testing import problems
 from captum_amortized.training.examples import Examples
 from captum_amortized.training.windows import in_windows
@@ -71,11 +72,13 @@ def test_a_window_is_a_run_of_its_text_as_the_model_would_read_it(family):
     classifier = TextClassifier(model, tokenizer)
     long = "".join(f" {n}" for n in range(1000, 1090))
     texts = [long, " a short one", *[(long, "and its pair")] * (family != "gpt2")]
-    found = in_windows(examples_of(classifier, texts), wanted=8)
+    found = in_windows(examples_of(classifier, texts), wrap_model(classifier, None), wanted=8)
     assert found.labels.tolist() == [*range(len(texts)), *[0] * (8 - len(texts))]
 
     features, sizes = found.features, found.features.valid.sum(dim=1).tolist()
     assert sizes[1 : len(texts)] == [3, 93][: len(texts) - 1]
+    padding = features.inputs[0][features.args[0] == 0]
+    assert set(padding.tolist()) == set(classifier.encode(["a", long]).input_ids[0, -1:].tolist())
     assert 12 <= min(sizes[len(texts) :]) < 40
     for row in (found.labels == 0).nonzero()[:, 0].tolist():
         ids = features.inputs[0][row, features.args[0][row].bool()].tolist()

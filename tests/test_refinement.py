@@ -56,7 +56,7 @@ def test_no_input_gets_more_than_its_queries_or_a_worse_top(queries):
     for row in x[:4, None]:
         model.examples = 0
         explainer.attribute(row, target=1, refine=queries)
-        assert 2 <= model.examples <= 1 + min(queries, 45)
+        assert model.examples == 1 if queries == 1 else 3 <= model.examples <= 1 + min(queries, 45)
     plain, refined = (explainer.attribute(x, target=1, refine=n) for n in (0, queries))
     before, after = (
         metrics.comprehensiveness(mild, x, s, k=0.2, target=1) for s in (plain, refined)
@@ -82,12 +82,21 @@ def test_the_best_set_comes_out_on_top_of_equal_scores():
     assert torch.allclose(refined, torch.ones(()), atol=1e-4)
 
 
-def test_regression_looks_for_the_largest_change_and_keeps_the_signs():
-    x = rows(20, 10, seed=1).abs() * SLOPES.sign()
-    explainer = with_scores(lambda x: -rough(x).abs(), lambda x: -x @ SLOPES, output="regression")
-    refined = explainer.attribute(x, refine=40)
-    assert (refined < 0).all()
-    assert (top_two(refined.abs()) == top_two(x * SLOPES)).all(dim=1).float().mean() >= 0.9
+def test_regression_keeps_exact_effects_and_corrects_rough_ones():
+    x = rows(100, 10, seed=1)
+    exact, rough_one = (
+        with_scores(scores, lambda x: 7 + x @ SLOPES, output="regression")
+        for scores in (lambda x: x * SLOPES, rough)
+    )
+    assert torch.allclose(exact.attribute(x, refine=16), x * SLOPES, atol=1e-4)
+    before, after = ((rough_one.attribute(x, refine=n) - x * SLOPES).norm() for n in (0, 16))
+    assert after < 0.7 * before
+
+
+def test_a_small_budget_goes_deep_on_a_few_inputs():
+    x, explainer = rows(200, 10, seed=1), with_scores(rough)
+    plain, refined = (refine_corpus(explainer, x, n, target=1) for n in (0, 100))
+    assert 10 <= sum(a != b for a, b in zip(plain, refined, strict=True)) <= 33
 
 
 def test_a_removal_that_leaves_nothing_ends_the_search():
@@ -109,7 +118,7 @@ def test_texts_are_refined_alike_alone_together_and_by_attribute(method, cue_mod
     texts, state = [*cue_texts[:6], "", "lovely"], torch.get_rng_state()
     together = explainer.explain(texts, "good", refine=6)
     assert torch.equal(state, torch.get_rng_state())
-    assert together != explainer.explain(texts, "good")
+    assert [x.scores for x in together] != [x.scores for x in explainer.explain(texts, "good")]
     assert all(x.probability is not None for x in together)
     for text, expected in zip(texts, together, strict=True):
         [alone] = explainer.iter_explain([text], "good", refine=6)
@@ -125,9 +134,9 @@ def test_a_corpus_stays_within_its_budget(queries, text_explainer, cue_texts):
     explainer = copy.deepcopy(text_explainer)
     plain, sizes = explainer.explain(cue_texts[:30]), count_examples(explainer.forward_func.model)
     refined = refine_corpus(explainer, iter(cue_texts[:30]), queries)
-    assert 30 + min(queries, 30) <= sum(sizes) <= 30 + queries
+    assert 30 + min(queries // 2, 30) <= sum(sizes) <= 30 + queries
     assert [x.text for x in refined] == cue_texts[:30]
-    assert (refined == plain) or queries > 30
+    assert [sorted(x.scores) for x in refined] == [sorted(x.scores) for x in plain]
 
 
 def test_a_corpus_spends_on_the_inputs_that_need_it(monkeypatch):

@@ -42,7 +42,7 @@ class TextFeatures(Features):
         baselines = torch.where(groups >= 0, self.baselines[0], ids)
         return _assemble(ids, baselines, groups, (self.args[0] * ~deleted, *self.args[1:]))
 
-    def windows(self, rows: Tensor, starts: Tensor, sizes: Tensor) -> "TextFeatures":
+    def windows(self, rows: Tensor, starts: Tensor, sizes: Tensor, pad_id: int) -> "TextFeatures":
         """Texts of their own, made of ``sizes`` features of ``rows`` from ``starts`` on."""
         places = torch.arange(self.valid.shape[1])
         inside = (places >= starts[:, None]) & (places < (starts + sizes)[:, None])
@@ -51,6 +51,7 @@ class TextFeatures(Features):
         order = (~present).byte().argsort(dim=1, stable=True)[:, : int(present.sum(dim=1).max())]
         present, groups, types = present.gather(1, order), groups.gather(1, order), self.args[1]
         ids, baselines = (x[0][rows[:, None], order] for x in (self.inputs, self.baselines))
+        ids = ids.where(present, pad_id)
         return _assemble(
             ids,
             baselines.where(present, ids),

@@ -8,11 +8,13 @@ from torch import Tensor
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.memory import release_freed_memory
 from captum_amortized.models.outputs import OutputSpace
 
 _TOKENS_PER_BATCH = {"cpu": 1024}
 _TOKENS_PER_ACCELERATOR_BATCH = 16384
 _REMEMBERED_EMPTY_INPUTS = 4096
+_TOKENS_PER_RELEASE = 32_768
 
 
 def cut_batches(costs: Tensor, budget: int, max_rows: int | None = None) -> list[Tensor]:
@@ -87,6 +89,8 @@ class Oracle:
         """Count a call of the model that is about to be made."""
         if self.queries + n_examples > self.limit:
             raise OutOfQueries
+        if (self.tokens + tokens) // _TOKENS_PER_RELEASE > self.tokens // _TOKENS_PER_RELEASE:
+            release_freed_memory()
         self.queries += n_examples
         self.tokens += tokens
         self.on_queries(n_examples)

@@ -15,6 +15,7 @@ from captum_amortized.refinement.belief import Belief
 # With less than this share of the target's probability left, no set can be noticeably better.
 _SETTLED = 0.01
 _CANDIDATES = 32
+_FEWEST_USEFUL = 3
 # A step asks one question of each example, and more once it has asked this many times as many.
 _PATIENCE = 16
 _NUMBERS_AT_ONCE = 2**22
@@ -29,8 +30,10 @@ class Search:
         features: The examples.
         logits: The model's ``(N, C)`` answers for them.
         targets: The ``(N,)`` classes to explain.
-        scores: The explainer's ``(N, d)`` scores. For regression they are ranked by magnitude.
+        scores: The explainer's ``(N, d)`` scores.
         k: The count or share of features to remove.
+        is_additive: Whether the scores are signed effects. For regression those are ranked by
+            magnitude, and have the output's units, so the answers correct their very values.
 
     Attributes:
         spent: How many queries each example has had.
@@ -44,13 +47,16 @@ class Search:
         targets: Tensor,
         scores: Tensor,
         k: int | float,
+        *,
+        is_additive: bool,
     ) -> None:
         self._oracle, self._features, self._valid = oracle, features, features.valid.cpu()
         self._logits, self._targets, self._scores = logits.cpu(), targets.cpu(), scores.cpu()
-        self._ranked = self._scores.abs() if oracle.outputs.is_regression else self._scores
+        self._has_units = is_additive and oracle.outputs.is_regression
         sizes, self._counts = self._valid.sum(dim=1), count_for(k, self._valid)
-        typical = self._ranked.norm(dim=1) / sizes.clamp(min=1).sqrt()
-        self._prior = self._ranked / typical.clamp(min=_TINY)[:, None]
+        typical = self._scores.norm(dim=1) / sizes.clamp(min=1).sqrt()
+        self._typical = typical.clamp(min=_TINY)[:, None]
+        self._prior = self._scores / self._typical
         self._removed, self._falls = self._valid[:, None][:, :0], self._prior[:, :0]
         self.spent = torch.zeros_like(sizes)
         self._left = (self._counts < sizes).float()  # With no choice there is nothing to gain.
@@ -62,14 +68,16 @@ class Search:
         by the queries that it took. Examples that have had none come before all others, and first
         among them those whose top features hold least of the positive scores.
         """
-        positive = self._prior.clamp(min=0)
-        top = top_features(self._prior, self._valid, self._counts)
+        positive = self._ranked(self._prior).clamp(min=0)
+        top = top_features(positive, self._valid, self._counts)
         unsure = 2 - (positive * top).sum(dim=1) / positive.sum(dim=1).clamp(min=_TINY)
         left = self._left * (self._left >= _SETTLED)
         return left * torch.where(self.spent == 0, unsure, 1 / self.spent)
 
     def spend_on_each(self, queries: int) -> None:
-        """Give every example up to ``queries``, for as long as it is in doubt."""
+        """Give every example up to ``queries`` while it is in doubt. One could change nothing."""
+        if queries < 2:
+            return
         while len(rows := ((self.doubt() > 0) & (self.spent < queries)).nonzero()[:, 0]):
             self.step(rows, queries - int(self.spent[rows].max()))
 
@@ -86,7 +94,9 @@ class Search:
             return
         after = self._oracle.predict(self._features, ~sets, rows).cpu()
         outcome = Outcome(self._oracle.outputs, self._logits[rows], after, self._targets[rows])
-        self._removed[rows, places], self._falls[rows, places] = sets, outcome.log_odds_drop()
+        signed = (outcome.before - after).gather(1, outcome.targets[:, None])[:, 0]
+        self._removed[rows, places] = sets
+        self._falls[rows, places] = signed if self._has_units else outcome.log_odds_drop()
         self.spent += rows.bincount(minlength=len(self.spent))
         if not self._oracle.outputs.is_regression:
             before = outcome.probability() + outcome.drop()
@@ -94,19 +104,28 @@ class Search:
             self._left.scatter_reduce_(0, rows, left, "amin")
 
     def scores(self) -> Tensor:
-        """The explainer's scores, dealt out anew so that the best set that was found is on top."""
+        """The ``(N, d)`` scores, in the light of the answers."""
         scores = self._scores.clone()
         for rows in self._parts((self.spent > 1).nonzero()[:, 0]):
-            removed, valid = self._removed[rows], self._valid[rows]
-            best = self._falls[rows].masked_fill(~removed.any(dim=2), -torch.inf).argmax(dim=1)
-            is_top = removed[torch.arange(len(rows)), best]
-            order = _ranking(self._belief(rows).mean, valid)
-            order = order.gather(1, (~is_top.gather(1, order)).byte().argsort(dim=1, stable=True))
-            values = self._ranked[rows].gather(1, _ranking(self._ranked[rows], valid))
-            dealt = _without_ties(values, valid.sum(dim=1)).gather(1, order.argsort()) * valid
-            is_signed = self._oracle.outputs.is_regression
-            scores[rows] = dealt.copysign(scores[rows]) if is_signed else dealt
+            mean = self._belief(rows).mean
+            scores[rows] = (
+                mean.to(scores) * self._typical[rows]
+                if self._has_units
+                else self._dealt(rows, mean)
+            )
         return scores.to(self._features.device)
+
+    def _dealt(self, rows: Tensor, mean: Tensor) -> Tensor:
+        """The explainer's scores, dealt out anew so that the best set that was found is on top."""
+        removed, valid, scores = self._removed[rows], self._valid[rows], self._scores[rows]
+        best = self._falls[rows].masked_fill(~removed.any(dim=2), -torch.inf).argmax(dim=1)
+        is_top, order = removed[torch.arange(len(rows)), best], _ranking(mean, valid)
+        order = order.gather(1, (~is_top.gather(1, order)).byte().argsort(dim=1, stable=True))
+        values = _without_ties(scores.gather(1, _ranking(scores, valid)), valid.sum(dim=1))
+        return values.gather(1, order.argsort()) * valid
+
+    def _ranked(self, scores: Tensor) -> Tensor:
+        return scores.abs() if self._has_units else scores
 
     def _parts(self, rows: Tensor) -> tuple[Tensor, ...]:
         _, n, d = self._removed.shape
@@ -116,6 +135,8 @@ class Search:
     def _belief(self, rows: Tensor) -> Belief:
         """The scores' unit is unknown, so the top ones are taken to add up to what is at stake."""
         prior, falls, outputs = self._prior[rows], self._falls[rows], self._oracle.outputs
+        if self._has_units:
+            return Belief(prior, self._removed[rows], falls / self._typical[rows])
         top = top_features(prior, self._valid[rows], self._counts[rows])
         stake = falls.abs().amax(dim=1)
         if not outputs.is_regression:
@@ -129,7 +150,7 @@ class Search:
         belief, spent = self._belief(rows), self.spent[rows]
         draws = belief.sample(_CANDIDATES, int(spent.max()))
         sets = top_features(
-            torch.cat([belief.mean[:, None], draws], dim=1),
+            self._ranked(torch.cat([belief.mean[:, None], draws], dim=1)),
             self._valid[rows, None],
             self._counts[rows, None],
         )
@@ -147,7 +168,11 @@ def spend_where_in_doubt(searches: Sequence[Search], queries: int) -> None:
     """Give the more doubtful half of the examples a further step, until ``queries`` are used."""
     while searches and (left := queries - sum(int(search.spent.sum()) for search in searches)):
         doubts = [search.doubt() for search in searches]
-        doubt = torch.cat(doubts)
+        doubt, is_new = torch.cat(doubts), torch.cat([search.spent == 0 for search in searches])
+        # A first query only finds out, so no more examples are begun than can be followed up.
+        n_begun = int(doubt[~is_new].count_nonzero())
+        room = (left - (_FEWEST_USEFUL - 1) * n_begun) // _FEWEST_USEFUL
+        doubt *= ~is_new | top_features(doubt, is_new, torch.tensor(room))
         if not (count := min(-(-int(doubt.count_nonzero()) // 2), left)):
             return
         chosen = top_features(doubt, doubt > 0, torch.tensor(count)).split(list(map(len, doubts)))

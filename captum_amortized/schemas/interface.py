@@ -2,7 +2,7 @@
 
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,6 @@ from captum_amortized.features.core import Features, Tensors
 
 #: What goes into the saved settings, and what into the saved tensors.
 Saved = tuple[dict[str, Any], dict[str, Tensor]]
-
-_ROWS_SIGNED = 8
 
 
 @dataclass(frozen=True)
@@ -58,16 +56,25 @@ class Corpus:
 
     size: int
     load: Callable[[Tensor], Chunk]
+    texts: Sequence[object] | None = None
 
     def take(self, rows: Tensor) -> "Corpus":
         """The given rows, still unprepared."""
         return Corpus(len(rows), lambda chosen: self.load(rows[chosen]))
 
-    def signature(self) -> tuple[int, int]:
-        """Its size and a checksum of a few rows, by which processes tell whose inputs differ."""
-        rows = torch.linspace(0, self.size - 1, _ROWS_SIGNED, dtype=torch.double).long().unique()
-        inputs = self.load(rows).features.inputs
-        return self.size, zlib.crc32(b"".join(x.cpu().double().numpy().tobytes() for x in inputs))
+    def signature(self, most: int) -> tuple[int, int]:
+        """Its size, and a checksum of its texts or else of ``most`` rows from all over it."""
+        if self.texts is not None:
+            return self.size, zlib.crc32(repr(self.texts).encode())
+        places = torch.linspace(0, self.size - 1, min(most, self.size), dtype=torch.double)
+        features = self.load(places.round().long()).features
+        return self.size, checksum(*features.inputs, *features.baselines, *features.groups)
+
+
+def checksum(*tensors: Tensor | None) -> int:
+    """A number by which processes can tell that their tensors differ."""
+    arrays = (x.detach().cpu().double().numpy() for x in tensors if x is not None)
+    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
 
 
 class Schema(ABC):

@@ -86,7 +86,9 @@ class TextSchema(Schema):
         )
 
     def _corpus(self, texts: Sequence[Text]) -> Corpus:
-        return Corpus(len(texts), lambda rows: self._chunk([texts[i] for i in rows.tolist()]))
+        return Corpus(
+            len(texts), lambda rows: self._chunk([texts[i] for i in rows.tolist()]), texts
+        )
 
     def _chunk(self, texts: Sequence[Text]) -> Chunk:
         batch = self._encoder.encode(texts)

@@ -43,6 +43,7 @@ class Budget:
         price: What a lesson costs, if the method takes any.
         whole_cost: What a whole input costs, as a multiple of one that is trained on.
         n_shares: Among how many processes the fit is divided. The limits are those of one.
+        fewest: The queries below which one process's share must not fall.
     """
 
     max_queries: int
@@ -51,6 +52,7 @@ class Budget:
     price: Price | None = None
     whole_cost: float = 1.0
     n_shares: int = 1
+    fewest: int = FEWEST_QUERIES
 
     @classmethod
     def plan(
@@ -69,18 +71,21 @@ class Budget:
         cost, whole_cost = (float(model.costs(x).float().mean()) for x in (sample, whole))
         masks = recipe.queries.per_example if recipe.queries else 0
         queries, tokens = (0, 0.0) if price is None else (price.queries, price.tokens)
+        fewest = FEWEST_QUERIES
         if max_queries is None:
             savings = model.feature_costs(sample)
             masked = cost if savings is None else cost - float(savings.sum()) / len(sample) / 2
             tokens_per_query = (cost + masks * masked + tokens) / (1 + masks + queries)
-            fewest = FEWEST_QUERIES + _FEWEST_LESSONS * queries
+            fewest += _FEWEST_LESSONS * queries
             max_queries = max(int(recipe.effort * TOKEN_BUDGET / tokens_per_query), fewest)
-        return cls(max_queries, masks, recipe.validation_loss is None, price, whole_cost / cost)
+        return cls(
+            max_queries, masks, recipe.validation_loss is None, price, whole_cost / cost, 1, fewest
+        )
 
     def divided(self, team: Team) -> "Budget":
         """One process's share of the first one's budget."""
         total = team.follow(self)
-        share = max(total.max_queries // team.size, FEWEST_QUERIES)
+        share = max(total.max_queries // team.size, total.fewest)
         return replace(total, max_queries=share, n_shares=team.size)
 
     @property

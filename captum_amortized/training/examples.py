@@ -15,6 +15,8 @@ from captum_amortized.team import Team
 from captum_amortized.training.budget import across_classes
 from captum_amortized.training.cache import Reading
 
+_ROWS_COMPARED = 64
+
 
 @dataclass(frozen=True)
 class Examples:
@@ -37,12 +39,13 @@ class Examples:
     def __len__(self) -> int:
         return len(self.features)
 
-    def check_enough(self) -> None:
+    def check_enough(self, team: Team) -> None:
         """Raise unless there is one example each to train, stop and report on."""
         if len(self) < 3:
             raise ValueError(
                 "fit needs at least 3 inputs with features, to train, stop and report on; got "
-                f"{len(self)}. A useful explainer takes a few hundred."
+                f"{len(self)}{' in this process' * (team.size > 1)}. A useful explainer takes a "
+                "few hundred."
             )
 
     def take(self, rows: Tensor) -> "Examples":
@@ -64,7 +67,7 @@ def shuffled_share(corpus: Corpus, team: Team) -> tuple[Tensor, int]:
     order = torch.randperm(corpus.size)
     if team.size == 1:
         return order, corpus.size
-    signatures = team.gather(corpus.signature())
+    signatures = team.gather(corpus.signature(_ROWS_COMPARED))
     if len(set(signatures)) > 1:
         return order, sum(size for size, _ in signatures)
     if corpus.size < team.size:

@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
 from captum_amortized.models.oracle import Oracle, run_model
 from captum_amortized.models.outputs import OutputSpace
@@ -31,59 +32,62 @@ _N_OUTPUTS_SEEN = 32
 
 @dataclass(frozen=True)
 class _Plan:
-    """A process's untrained state, its limits, and the examples that it may use."""
+    """A process's untrained state and limits, and its examples by what they are for.
+
+    ``pool`` begins with one example of each of ``n_distinct`` inputs. Any others are more windows.
+    """
 
     state: FittedState
     budget: Budget
     pool: Examples
-    room: int
+    stopping: Examples
+    reported: Examples
+    n_distinct: int
     n_inputs: int
 
 
 def fit(method: Method, material: Material, schedule: Schedule, max_queries: int | None) -> None:
     """Give ``method`` a trained state, with its report."""
     started, team = time.perf_counter(), schedule.team
-    plan = _prepare(method, material, max_queries, team)
-    state, budget, pool = plan.state, plan.budget, plan.pool
-    if material.validation is None:
-        reported, pool = pool.split(budget.n_reported(len(pool)))
-    else:
-        rows, _ = shuffled_share(material.validation, team)
-        reported = Examples.load(material.validation, rows[: budget.n_reported(10 * len(rows))])
-    # Read before training, so that a fault on these inputs does not wait until the end.
-    oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
-    reading_started = time.perf_counter()
-    cache = QueryCache(features, Reading.of(features, oracle, layers), None, oracle, layers)
-    reading_each = (time.perf_counter() - reading_started) / len(features)
-    stopping, pool = pool.split(budget.n_stopping(len(pool)))
-    n_distinct = len(pool)
-    if method.recipe().windows:
-        stopping, pool = in_windows(stopping), in_windows(pool, plan.room)
-    judging = (QUERIES_PER_JUDGED_EXAMPLE - 1) * len(reported)
-    limit = budget.max_queries - judging - budget.stopping_queries(len(stopping))
-    trained, learned = _train(method, state, budget, schedule, pool, stopping, limit)
-    trained = trained.take(torch.arange(min(len(trained), n_distinct)))  # A text counts once.
+    with team.sharing_errors():
+        plan = _prepare(method, material, max_queries, team)
+        state, budget, reported = plan.state, plan.budget, plan.reported
+        # Read before training, so that a fault on these inputs does not wait until the end.
+        oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
+        reading_started = time.perf_counter()
+        exam = QueryCache(features, Reading.of(features, oracle, layers), None, oracle, layers)
+        reading_each = (time.perf_counter() - reading_started) / len(features)
+        judging = (QUERIES_PER_JUDGED_EXAMPLE - 1) * len(reported)
+        limit = budget.max_queries - judging - budget.stopping_queries(len(plan.stopping))
+        truncated, cache, held = _fill_caches(method, plan, schedule, limit)
+        rounds = ask_masks(method.recipe().queries, oracle, budget, schedule, cache, held, limit)
 
-    with counting(oracle, "Measuring", judging, schedule):
-        report = measure_cached(method, oracle, cache, schedule)
+    train_stages(method, state, cache, held, schedule, rounds, budget.max_queries * team.size)
+
+    with team.sharing_errors(), counting(oracle, "Measuring", judging, schedule):
+        report = measure_cached(method, oracle, exam, schedule)
         is_affordable = oracle.queries + len(features) <= budget.max_queries
         # A list that is made from one process's share of the texts would be too easy to beat.
         if has_words(oracle, features) and is_affordable and team.size == 1:
-            logits, predicted = cache.reading.outputs, oracle.outputs.predicted
-            words = WordList(learned.features, predicted(learned.reading.outputs), oracle.outputs)
-            scores = words.scores(features, predicted(logits))
-            drop = removal_drop(oracle, features, logits, scores, method.report_k)
-            report = replace(report, word_list=drop)
+            report = replace(report, word_list=_word_list_drop(oracle, cache, exam, report.k))
+    counted = (truncated[: plan.n_distinct], plan.stopping.truncated, reported.truncated)
     report = replace(
         report,
         queries=oracle.queries,
         seconds=time.perf_counter() - started,
         seconds_per_explanation=reading_each + report.seconds_per_explanation,
         n_inputs=plan.n_inputs,
-        n_trained=len(trained),
-        n_truncated=sum(int(part.truncated.sum()) for part in (trained, stopping, reported)),
+        n_trained=len(counted[0]),
+        n_truncated=int(torch.cat(counted).sum()),
     )
     state.report = with_total_counts(report, team)
+
+
+def _word_list_drop(oracle: Oracle, trained: QueryCache, exam: QueryCache, k: int | float) -> float:
+    logits, predicted = exam.reading.outputs, oracle.outputs.predicted
+    words = WordList(trained.features, predicted(trained.reading.outputs), oracle.outputs)
+    scores = words.scores(exam.features, predicted(logits))
+    return removal_drop(oracle, exam.features, logits, scores, k)
 
 
 def _prepare(method: Method, material: Material, max_queries: int | None, team: Team) -> _Plan:
@@ -94,7 +98,7 @@ def _prepare(method: Method, material: Material, max_queries: int | None, team: 
     whole, recipe = examples.features, method.recipe()
     if advice := schema.advice(whole):
         warnings.warn(advice, stacklevel=4)
-    examples = in_windows(examples) if recipe.windows else examples
+    examples = in_windows(examples, model) if recipe.windows else examples
     sample = examples.features
     budget = Budget.plan(model, whole, sample, recipe, max_queries).divided(team)
 
@@ -112,27 +116,32 @@ def _prepare(method: Method, material: Material, max_queries: int | None, team: 
     if recipe.lessons is not None:
         method._state = state  # Teaching may need to know what the outputs mean.
         # A default budget grows to pay for a few dear lessons, but not without end.
-        most = budget.max_queries // (1 if max_queries is None else 6)
+        most = budget.max_queries * team.size if max_queries is None else budget.max_queries // 6
         price = try_lesson(recipe.lessons, examples, oracle, most)
         budget = Budget.plan(model, whole, sample, recipe, max_queries, price).divided(team)
     room = budget.pool_size(sample, blueprint.backbone_width if blueprint.layers else 0)
     pool = Examples.load(corpus, order[:room], material.labels)
-    pool.check_enough()
+    pool.check_enough(team)
     build_networks(method, state, material.start, pool.features, team)
-    return _Plan(state, budget, pool, room, n_inputs)
+
+    if material.validation is None:
+        reported, pool = pool.split(budget.n_reported(len(pool)))
+    else:
+        rows, _ = shuffled_share(material.validation, team)
+        reported = Examples.load(material.validation, rows[: budget.n_reported(10 * len(rows))])
+    stopping, pool = pool.split(budget.n_stopping(len(pool)))
+    n_distinct = len(pool)
+    if recipe.windows:
+        stopping, pool = in_windows(stopping, model), in_windows(pool, model, room)
+    return _Plan(state, budget, pool, stopping, reported, n_distinct, n_inputs)
 
 
-def _train(
-    method: Method,
-    state: FittedState,
-    budget: Budget,
-    schedule: Schedule,
-    pool: Examples,
-    stopping: Examples,
-    query_limit: int,
-) -> tuple[Examples, QueryCache]:
-    """Fill the caches and run the loop. Returns the examples trained on, and their cache."""
-    oracle, layers, recipe = state.oracle, state.blueprint.layers, method.recipe()
+def _fill_caches(
+    method: Method, plan: _Plan, schedule: Schedule, query_limit: int
+) -> tuple[Tensor, QueryCache, QueryCache]:
+    """Which training examples were truncated, their cache, and that of early stopping."""
+    budget, pool, stopping = plan.budget, plan.pool, plan.stopping
+    oracle, layers, recipe = plan.state.oracle, plan.state.blueprint.layers, method.recipe()
     masks_each = budget.queries_each
     queries = query_limit - oracle.queries - preflight.N_CHECKED - len(stopping) * (1 + masks_each)
     expected = min(len(pool), queries // (1 + masks_each)) + len(stopping)
@@ -147,10 +156,4 @@ def _train(
         cache, held_cache = ask_teacher(
             recipe, oracle, budget, schedule, cache, held_cache, query_limit
         )
-        trained = trained.take(torch.arange(len(cache)))
-
-    rounds = ask_masks(recipe.queries, oracle, budget, schedule, cache, held_cache, query_limit)
-    train_stages(
-        method, state, cache, held_cache, schedule, rounds, budget.max_queries * budget.n_shares
-    )
-    return trained, cache
+    return trained.truncated[: len(cache)], cache, held_cache

@@ -12,6 +12,7 @@ from torch import nn
 from tqdm.auto import tqdm
 
 from captum_amortized.models.batch import Batch
+from captum_amortized.models.memory import release_freed_memory
 from captum_amortized.team import Team
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.recipe import Phase, Recipe
@@ -159,6 +160,7 @@ def train(
                     updater.step(batch)
                 bar.update(done - bar.n)
             networks.eval()
+            release_freed_memory()
             team.average(_running_values(networks))
             if not torch.stack([p.isfinite().all() for p in networks.parameters()]).all():
                 raise FloatingPointError(

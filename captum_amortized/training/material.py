@@ -13,7 +13,7 @@ from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import Blueprint
-from captum_amortized.schemas.interface import Corpus, Schema
+from captum_amortized.schemas.interface import Corpus, Schema, checksum
 from captum_amortized.state import FittedState
 from captum_amortized.team import Team
 from captum_amortized.training.randomness import reseed
@@ -67,6 +67,15 @@ class Material:
     validation: Corpus | None
     validation_labels: Tensor | None
     start: Start | None
+
+    def check_alike(self, team: Team) -> None:
+        """Raise unless every process has the same features, and the same way of removing them."""
+        settings, tensors = self.schema.save()
+        if team.size > 1 and not team.agree((settings, checksum(*tensors.values()))):
+            raise ValueError(
+                "With distributed=True every process must have the same features and removal, "
+                "but their shapes, baselines, feature_mask or TextClassifier differ."
+            )
 
 
 def build_networks(

@@ -60,16 +60,17 @@ def fit(
             "Without a model the vocabulary comes from the texts, so with distributed=True every "
             "process must be given all of them."
         )
-    pool = Examples.load(corpus, rows, material.labels)
-    pool.check_enough()
+    with team.sharing_errors():
+        pool = Examples.load(corpus, rows, material.labels)
+        pool.check_enough(team)
     n_held_out = max(min(len(pool) // 10, _MOST_HELD_OUT // team.size), 1)
     stopping, pool = pool.split(n_held_out)
     if (given := material.validation) is None:
         reported, pool = pool.split(n_held_out)
     else:
-        reported = Examples.load(
-            given, team.share(torch.arange(given.size)), material.validation_labels
-        )
+        rows = torch.arange(given.size) if team.size == 1 else shuffled_share(given, team)[0]
+        with team.sharing_errors():
+            reported = Examples.load(given, rows, material.validation_labels)
 
     oracle = Oracle(material.model, outputs)
     blueprint = draw_blueprint(oracle, method.backbone, pool.features)

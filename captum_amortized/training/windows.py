@@ -3,20 +3,22 @@
 import torch
 
 from captum_amortized.features.text import TextFeatures
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.text import TokenizedModel
 from captum_amortized.training.examples import Examples
 
 _LONGEST_KEPT_WHOLE, _SHORTEST = 64, 12
 _MOST_PER_TEXT = 8
 
 
-def in_windows(examples: Examples, wanted: int = 0) -> Examples:
+def in_windows(examples: Examples, model: ExplainedModel, wanted: int = 0) -> Examples:
     """The examples, with a random window in place of each long text.
 
     A window twice as long is half as likely, so that all lengths up to the whole get a like share
     of the tokens. To reach ``wanted`` examples, a text gives several. A pair is never cut.
     """
     features = examples.features
-    if not isinstance(features, TextFeatures):
+    if not (isinstance(features, TextFeatures) and isinstance(model, TokenizedModel)):
         return examples
     counts, is_feature = features.valid.sum(dim=1), features.groups[0] >= 0
     n_runs = (is_feature[:, 1:] & ~is_feature[:, :-1]).sum(dim=1) + is_feature[:, 0]
@@ -29,4 +31,5 @@ def in_windows(examples: Examples, wanted: int = 0) -> Examples:
     sizes = drawn.where(is_long[rows], counts[rows])
     starts = (torch.rand(len(rows)) * (counts[rows] - sizes + 1)).long()
     labels = None if examples.labels is None else examples.labels[rows]
-    return Examples(features.windows(rows, starts, sizes), labels, examples.truncated[rows])
+    windows = features.windows(rows, starts, sizes, model.encoder.pad_id)
+    return Examples(windows, labels, examples.truncated[rows])
