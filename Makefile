@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 .PHONY: demo test lint docs benchmarks
 
 demo: $(VENV)/installed
-	$(BIN)/python -m captum_amortized.demo
+	$(BIN)/captum-amortized demo
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest
@@ -22,6 +22,13 @@ docs: $(VENV)/installed-docs
 
 benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.sst2
+	$(BIN)/python -m benchmarks.texts
+	$(BIN)/python -m benchmarks.vision
+	$(BIN)/python -m benchmarks.tabular
+	$(BIN)/python -m benchmarks.retraining
+	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.budgets
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.shapley
 	$(BIN)/python -m benchmarks.papers
 	$(BIN)/python -m nltk.downloader wordnet
@@ -31,6 +38,7 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.interlocking
 	$(BIN)/python -m benchmarks.stability
 	$(BIN)/python -m benchmarks.tables
+	$(BIN)/python -m benchmarks.plots
 
 $(VENV)/installed: setup.cfg constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -21,6 +21,8 @@ from captum_amortized.methods.seat import SEAT
 from captum_amortized.methods.three_player import ThreePlayer
 from captum_amortized.methods.vanilla_attention import VanillaAttention
 from captum_amortized.methods.vibi import VIBI
+from captum_amortized.models.image_classifier import ImageClassifier
+from captum_amortized.models.table_model import TableModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.refinement.corpus import refine_corpus
 from captum_amortized.report.report import Report
@@ -43,8 +45,10 @@ __all__ = [
     "FastAblation",
     "FastSHAP",
     "HardKuma",
+    "ImageClassifier",
     "NotFittedError",
     "Report",
+    "TableModel",
     "TextClassifier",
     "ThreePlayer",
     "VanillaAttention",

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeVar, cast
@@ -33,11 +34,15 @@ from captum_amortized.networks.blueprint import choose_backbone
 from captum_amortized.networks.factory import NetworkFactory
 from captum_amortized.persistence import saved
 from captum_amortized.report.report import Report
-from captum_amortized.schemas.factory import learn_schema
+from captum_amortized.schemas.factory import (
+    complete_model,
+    learn_schema,
+    warn_of_hidden_transformer,
+)
 from captum_amortized.schemas.interface import Context
 from captum_amortized.state import FittedState
 from captum_amortized.team import Team
-from captum_amortized.training import fitting
+from captum_amortized.training import checkpoint, fitting
 from captum_amortized.training.budget import FEWEST_QUERIES
 from captum_amortized.training.examples import Examples, format_labels
 from captum_amortized.training.loop import Schedule, batch_share
@@ -66,13 +71,16 @@ class AmortizedAttribution(Attribution, ABC):
     keeps each constructor keyword in an attribute of the same name.
 
     Args:
-        forward_func: The model: a torch module or function on tensors, a :class:`TextClassifier`,
-            a text-classification pipeline, or a Hugging Face classifier. It is never changed.
-        tokenizer: The tokenizer of a Hugging Face classifier.
+        forward_func: The model: a torch module or function on tensors, a Hugging Face classifier
+            or pipeline of texts or images, or a scikit-learn-style estimator; or one of those in a
+            :class:`TextClassifier`, :class:`ImageClassifier` or :class:`TableModel`. It is never
+            changed.
+        tokenizer: The tokenizer of a Hugging Face classifier, or its image processor.
         backbone: What the explainer reads. ``"hidden"`` is the model's hidden states, and the
             default where it offers them. ``"embeddings"`` is only its input embeddings.
-            ``"scratch"`` is the inputs themselves. A torch module is called on the inputs, and
-            returns a vector for each feature or for each element; a copy of it is trained.
+            ``"scratch"`` is the inputs themselves. Other strings, or a list of them, name layers
+            of the model. A torch module is called on the inputs, and returns a vector for each
+            feature or for each element; a copy of it is trained.
         output: What the model returns: ``"logits"``, ``"probabilities"``,
             ``"log_probabilities"``, ``"multilabel"`` or ``"regression"``. By default this is
             inferred, and the report says how. Regression cannot be told from logits.
@@ -94,7 +102,7 @@ class AmortizedAttribution(Attribution, ABC):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
     ) -> None:
         check_choice("output", output, (None, *OUTPUT_KINDS))
@@ -161,16 +169,19 @@ class AmortizedAttribution(Attribution, ABC):
         learning_rate: float | None = None,
         seed: int = 0,
         show_progress: bool = True,
+        checkpoint_dir: str | PathLike[str] | None = None,
         init_from: "str | PathLike[str] | AmortizedAttribution | None" = None,
         distributed: bool = False,
     ) -> Explainer:
         """Train the explainer against the model, and measure it on held-out inputs.
 
-        If the fit fails, the explainer stays as it was.
+        Ctrl-C during training ends the fit early, with the best weights so far and a warning. After
+        an error, the explainer of those weights is the error's ``explainer`` attribute. This one
+        takes them too, unless it has a fit of its own, which it then keeps.
 
         Args:
-            inputs: Strings, pairs of strings, a tensor or tuple of tensors, an array, a data
-                frame, a ``Dataset``, a ``DataLoader``, or a column of a Hugging Face data set.
+            inputs: Strings, pairs of strings, images, a tensor or tuple of tensors, an array, a
+                data frame, a ``Dataset``, a ``DataLoader``, or a Hugging Face data set's column.
             labels: One per input, for methods that learn from them. Explaining needs none.
             validation: Inputs for the report, in place of a share of ``inputs``. They affect
                 neither training nor early stopping.
@@ -187,7 +198,9 @@ class AmortizedAttribution(Attribution, ABC):
             learning_rate: The peak rate, if not the method's own.
             seed: The same seed gives the same fit.
             show_progress: Whether to draw progress bars.
-            init_from: An explainer, or its saved folder, whose weights to start from.
+            checkpoint_dir: A folder in which to record the model's answers and the progress of
+                training. The same call then goes on from wherever this one was stopped.
+            init_from: An explainer, or its saved folder or Hub id, whose weights to start from.
             distributed: Whether all the processes of ``torch.distributed`` make this call, and
                 share the work. ``max_queries`` and ``batch_size`` are then totals over them.
 
@@ -220,6 +233,7 @@ class AmortizedAttribution(Attribution, ABC):
         # Seeded, because a DataLoader draws random numbers.
         with seeded(seed), torch.inference_mode(False), team.sharing_errors():
             inputs = trainee._take_up(inputs, start)
+            warn_of_hidden_transformer(trainee._model, self.backbone)
             schema, corpus = learn_schema(trainee._model, inputs, context, feature_names)
             if validation is not None:
                 validation = schema.corpus(validation, context.for_other_rows(corpus.size))
@@ -233,9 +247,15 @@ class AmortizedAttribution(Attribution, ABC):
                 start,
             )
             material.check_alike(team)
-        with seeded(seed), torch.inference_mode(False), torch.enable_grad():
-            trainee._train(material, schedule, max_queries)
-        vars(self).update(vars(trainee), _writes=team.leads)
+        with (
+            checkpoint.opened(checkpoint_dir, partial(_settings_of, self), team) as kept,
+            seeded(seed),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            trainee._train(material, replace(schedule, checkpoint=kept), max_queries)
+        trainee._writes = team.leads
+        self._take_over(trainee)
         for doubt in self.report.warnings:
             warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
         return self
@@ -293,16 +313,19 @@ class AmortizedAttribution(Attribution, ABC):
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
         refine: int = 0,
+        windows: bool = False,
         distributed: bool = False,
     ) -> list[Explanation]:
         """An :class:`Explanation` for each input.
 
-        ``inputs`` is anything that :meth:`fit` takes. With ``distributed``, all the processes of
-        ``torch.distributed`` make this call with the same inputs, share the work, and get all the
-        results. The rest is as for :meth:`attribute`.
+        ``inputs`` is anything that :meth:`fit` takes. With ``windows``, a text that is too long for
+        the model is explained whole, a window at a time. With ``distributed``, all the processes
+        of ``torch.distributed`` make this call with the same inputs, share the work, and get all
+        the results. The rest is as for :meth:`attribute`.
         """
         context = Context(baselines, feature_mask, additional_forward_args)
-        return list(self._stream(inputs, target, context, _EXPLAIN_CHUNK, refine, distributed))
+        request = self._request(refine, windows=windows)
+        return list(request.stream(inputs, target, context, _EXPLAIN_CHUNK, Team.join(distributed)))
 
     def iter_explain(
         self,
@@ -313,13 +336,17 @@ class AmortizedAttribution(Attribution, ABC):
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
         refine: int = 0,
+        windows: bool = False,
         distributed: bool = False,
         chunk_size: int = 256,
     ) -> Iterator[Explanation]:
         """:meth:`explain` for any iterable. Each process reads ``chunk_size`` at a time."""
         context = Context(baselines, feature_mask, additional_forward_args)
-        size = check_count("chunk_size", chunk_size)
-        return self._stream(inputs, target, context, size, refine, distributed)
+        size, request = (
+            check_count("chunk_size", chunk_size),
+            self._request(refine, windows=windows),
+        )
+        return request.stream(inputs, target, context, size, Team.join(distributed))
 
     def evaluate(
         self,
@@ -335,6 +362,7 @@ class AmortizedAttribution(Attribution, ABC):
         Only a classifier that was given no model reads ``labels``, for its accuracy.
         """
         state = self._fitted()
+        state = replace(state, oracle=copy.copy(state.oracle))  # Other threads count queries too.
         with seeded(0):
             corpus = state.schema.corpus(
                 inputs, Context(baselines, feature_mask, additional_forward_args)
@@ -365,18 +393,19 @@ class AmortizedAttribution(Attribution, ABC):
         """Load a saved explainer. For a method of your own, call this on its class.
 
         Args:
-            folder: Where it was saved.
+            folder: Where it was saved, or its ``owner/name`` on the Hugging Face Hub.
             forward_func: The model that it was fitted to, in any form that the constructor takes.
                 A classifier that was trained without one needs none.
             tokenizer: That model's tokenizer.
             backbone: If it was fitted with a module of your own, one of the same architecture.
             check_model: Whether to refuse a model that gives other outputs than the fit's did.
         """
-        contents = saved.SavedExplainer(Path(folder))
-        explainer = contents.find_class(cls)(
+        contents = saved.SavedExplainer(folder)
+        method = contents.find_class(cls)
+        explainer = method(
             **contents.model_arguments(forward_func, tokenizer),
             backbone=contents.backbone(backbone),
-            **contents.keywords,
+            **contents.keywords_for(method),
         )
         explainer._lost_keywords = contents.lost_keywords
         with seeded(0):
@@ -418,11 +447,29 @@ class AmortizedAttribution(Attribution, ABC):
         if source is not None and not isinstance(source, str | PathLike):
             kind = type(source).__name__
             raise TypeError(f"init_from must be an explainer or a folder; got {kind}.")
-        return None if source is None else saved.SavedExplainer(Path(source)).start
+        return None if source is None else saved.SavedExplainer(source).start
 
     def _take_up(self, inputs: Any, start: Start | None) -> Any:
         """A chance to make the model from the inputs. Returns them, since a stream is read once."""
+        self._model = complete_model(self._model, inputs, start.schema if start else None)
+        self.forward_func = self._model.forward_func
         return inputs
+
+    def _take_over(self, trainee: "AmortizedAttribution") -> None:
+        """Become what a fit has made, or raise the error that cut it short."""
+        state = trainee._fitted()
+        error, state.error = state.error, None
+        if not isinstance(error, Exception):
+            vars(self).update(vars(trainee))
+            return
+        if self._state is None:
+            vars(self).update(vars(trainee))
+            error.add_note("The explainer has kept the best weights up to this error.")
+        else:
+            error.add_note("The explainer has kept its earlier fit.")
+        vars(error)["explainer"] = trainee
+        error.add_note("This error's .explainer is the unfinished one.")
+        raise error
 
     def _train(self, material: Material, schedule: Schedule, max_queries: int | None) -> None:
         fitting.fit(self, material, schedule, max_queries)
@@ -434,22 +481,14 @@ class AmortizedAttribution(Attribution, ABC):
         factory = NetworkFactory(state.blueprint, state.oracle, custom)
         state.networks = nn.ModuleDict(self.build_networks(factory)).eval()
 
-    def _request(self, refine: int) -> Request:
+    def _request(self, refine: int, *, windows: bool = False) -> Request:
         refine = check_count("refine", refine, 0)
-        return Request(self._fitted(), self.score, self.score_kind, self.report_k, refine)
+        check_choice("windows", windows, (True, False))
+        return Request(self._fitted(), self.score, self.score_kind, self.report_k, refine, windows)
 
-    def _stream(
-        self,
-        inputs: object,
-        target: Target,
-        context: Context,
-        chunk_size: int,
-        refine: int,
-        distributed: bool,
-    ) -> Iterator[Explanation]:
-        request, team = self._request(refine), Team.join(distributed)
-        portions = request.state.schema.portions(inputs, context, chunk_size * team.size)
-        return request.stream(portions, target, team)
+
+def _settings_of(explainer: AmortizedAttribution) -> tuple[object, ...]:
+    return explainer.get_name(), saved.keywords_of(explainer)
 
 
 def _shaped_like(scores: Tensor, x: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """From a stream of inputs to a stream of explanations."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, zip_longest
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -10,12 +12,15 @@ from torch import Tensor
 
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.features.core import Features
+from captum_amortized.features.documents import Window
+from captum_amortized.features.encoding import Text
+from captum_amortized.features.spans import Span
 from captum_amortized.inference import Scored
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.models.targets import Target, listed_targets, resolve_target
 from captum_amortized.refinement.search import Search
-from captum_amortized.schemas.interface import Chunk, Corpus, checksum
+from captum_amortized.schemas.interface import Chunk, Context, Corpus, checksum
 from captum_amortized.state import FittedState
 from captum_amortized.team import Team
 
@@ -29,6 +34,7 @@ class Request:
     score_kind: str
     k: int | float
     refine: int = 0
+    windows: bool = False
 
     def score(self, features: Features, targets: Tensor | None, *, predict: bool = False) -> Scored:
         """The scores for ``targets``, or else for the predicted classes."""
@@ -53,9 +59,15 @@ class Request:
         return list(explanations_of(chunk, scored, classes, outputs, self.score_kind))
 
     def stream(
+        self, inputs: object, target: Target, context: Context, size: int, team: Team
+    ) -> Iterator[Explanation]:
+        """Explain the inputs as they arrive. In a team, each process takes ``size`` at a time."""
+        portions = self.state.schema.portions(inputs, context, size * team.size)
+        return self._stream(portions, target, team)
+
+    def _stream(
         self, portions: Iterator[Corpus], target: Target, team: Team
     ) -> Iterator[Explanation]:
-        """Explain each portion as it arrives. In a team, each process takes a share of its rows."""
         with team.sharing_errors():
             for portion, targets in with_targets(portions, target, self.state.oracle.outputs):
                 _check_alike(portion, targets, team)
@@ -67,7 +79,39 @@ class Request:
         if not len(rows):
             return []
         chunk, given = portion.load(rows), None if targets is None else targets[rows]
-        return self.describe(chunk, self.score(chunk.features, given, predict=given is None), given)
+        is_long = chunk.truncated & self.windows
+        if not is_long.any():
+            scored = self.score(chunk.features, given, predict=given is None)
+            return self.describe(chunk, scored, given)
+        short = iter(self._explain(portion, rows[~is_long], targets))
+        return [
+            self._in_windows(chunk.describe(i)["text"], None if given is None else given[i])
+            if is_long[i]
+            else next(short)
+            for i in range(len(rows))
+        ]
+
+    def _in_windows(self, text: Text, target: Tensor | None) -> Explanation:
+        """Explain the mean of the windows' logits, in which each counts by its length."""
+        schema, outputs = self.state.schema, self.state.oracle.outputs
+        windows = schema.windows(text)
+        rows = torch.arange(len(windows))
+        chunk = schema.corpus([window.text for window in windows], Context()).load(rows)
+        given = None if target is None else target.expand(len(rows))
+        scored = self.score(chunk.features, given, predict=True)
+        assert scored.logits is not None
+        shares = torch.tensor([window.share for window in windows])
+        logits, scores = shares[None] @ scored.logits.cpu(), scored.scores
+        classes = outputs.predicted(logits) if given is None else given[:1]
+        # A window that predicts otherwise than the whole was scored for another class.
+        if len(others := rows[self._classes(scored, given).cpu() != classes]):
+            again = self.score(chunk.features.take(others), classes.expand(len(others))).scores
+            scores[others, : again.shape[1]] = again
+        if self.score_kind == "additive":
+            scores = scores * shares[:, None]
+        parts = self.describe(chunk, replace(scored, scores=scores), classes.expand(len(rows)))
+        fields = next(_prediction_fields(outputs, logits, classes))
+        return replace(_joined(parts, windows), text=text, **fields)
 
     def _classes(self, scored: Scored, targets: Tensor | None) -> Tensor:
         if targets is not None:
@@ -91,6 +135,25 @@ def with_targets(
         raise ValueError(f"target has {len(listed)} entries for {done} examples.")
 
 
+def _joined(parts: list[Explanation], windows: list[Window]) -> Explanation:
+    """The windows' features in their places. The shorter text of a pair is in every window."""
+    found: defaultdict[tuple[int, Span, str], list[float]] = defaultdict(list)
+    for part, window in zip(parts, windows, strict=True):
+        located = zip(part.segments or (), part.offsets or (), part.features, strict=True)
+        for (segment, (start, end), feature), score in zip(located, part.scores, strict=True):
+            shift = window.start if segment == window.segment else 0
+            found[segment, (start + shift, end + shift), feature].append(score)
+    places, combine = sorted(found), sum if parts[0].score_kind == "additive" else fmean
+    return replace(
+        parts[0],
+        segments=tuple(segment for segment, _, _ in places),
+        offsets=tuple(span for _, span, _ in places),
+        features=tuple(feature for _, _, feature in places),
+        scores=tuple(combine(found[place]) for place in places),
+        truncated=any(part.truncated for part in parts),
+    )
+
+
 def _check_alike(portion: Corpus | None, targets: Tensor | None, team: Team) -> None:
     if team.size > 1 and not team.agree(
         (portion and portion.signature(portion.size), checksum(targets))
@@ -109,7 +172,8 @@ def explanations_of(
     scores, valid = scored.scores.cpu(), chunk.features.valid.cpu()
     for row, fields in enumerate(_prediction_fields(outputs, logits, targets)):
         own = tuple(scores[row, valid[row]].tolist())
-        yield Explanation(scores=own, score_kind=score_kind, **chunk.describe(row), **fields)
+        fields |= chunk.describe(row) | chunk.draw(row, scores[row])
+        yield Explanation(scores=own, score_kind=score_kind, **fields)
 
 
 def _prediction_fields(

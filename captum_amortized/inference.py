@@ -1,6 +1,6 @@
 """Scoring examples with a method's networks, for the cost of at most one prediction each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.batch import Batch, Targets
+from captum_amortized.models.interface import Layers
 from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
 
 
@@ -38,7 +39,7 @@ def score_features(
     features: Features,
     targets: Targets,
     oracle: Oracle,
-    layers: Sequence[int],
+    layers: Layers,
     *,
     predict: bool = False,
 ) -> Scored:
@@ -61,7 +62,7 @@ def score_features(
 
 @torch.no_grad()
 def predict_features(
-    predict: Callable[[Batch], Tensor], features: Features, oracle: Oracle, layers: Sequence[int]
+    predict: Callable[[Batch], Tensor], features: Features, oracle: Oracle, layers: Layers
 ) -> Tensor:
     """A method's own ``(N, C)`` logits, from batches of like length."""
     device = oracle.model.device_for(features)

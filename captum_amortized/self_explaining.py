@@ -20,6 +20,7 @@ from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.modules import is_hugging_face
 from captum_amortized.models.own import OwnClassifier, OwnModel
 from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.networks.blueprint import reads_states
 from captum_amortized.networks.encoders import CELLS, EncoderOptions
 from captum_amortized.networks.pretrained import encoder_of
 from captum_amortized.sampling import log_shares
@@ -81,7 +82,7 @@ class SelfExplaining(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         k: int | float = 0.2,
         granularity: str | None = None,
@@ -159,7 +160,9 @@ class SelfExplaining(AmortizedAttribution):
 
     @property
     def _is_pretrained(self) -> bool:
-        return self.debias == "pretraining" or (self.debias, self.backbone) == ("auto", "hidden")
+        return (
+            reads_states(self.backbone) if self.debias == "auto" else self.debias == "pretraining"
+        )
 
     def _top(self, batch: Batch, scores: Tensor) -> Tensor:
         return top_features(scores, batch.valid, count_for(self.k, batch.valid))
@@ -195,7 +198,7 @@ class SelfExplaining(AmortizedAttribution):
 
     def _take_up(self, inputs: Any, start: Start | None) -> Any:
         if not self._is_own:
-            return inputs
+            return super()._take_up(inputs, start)
         texts = [] if inputs is None and start is not None else read_texts(inputs)
         if start is not None:
             if (lexicon := start.lexicon) is None:

@@ -1,5 +1,6 @@
 """All that a fit produces."""
 
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -15,6 +16,8 @@ from captum_amortized.models.oracle import Oracle
 from captum_amortized.networks.blueprint import Blueprint
 from captum_amortized.report.report import Report
 from captum_amortized.schemas.interface import Saved, Schema
+
+_MOVING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Fingerprint:
 class FittedState:
     """A fitted explainer, apart from its method's settings.
 
-    It has a ``lexicon`` if it was given no model, and is a classifier itself.
+    It has a ``lexicon`` if it was given no model, and is a classifier itself. ``error`` is what
+    cut its fit short, until ``fit`` has dealt with that.
     """
 
     schema: Schema
@@ -48,6 +52,7 @@ class FittedState:
     networks: nn.ModuleDict = field(default_factory=nn.ModuleDict)
     report: Report | None = None
     lexicon: Lexicon | None = None
+    error: BaseException | None = None
 
     def score(
         self,
@@ -70,8 +75,9 @@ class FittedState:
 
     def _follow_model(self, features: Features) -> None:
         device = self.oracle.model.device_for(features)
-        if any(p.device != device for p in islice(self.networks.parameters(), 1)):
-            self.networks.to(device)
+        with _MOVING:
+            if any(p.device != device for p in islice(self.networks.parameters(), 1)):
+                self.networks.to(device)
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Fill the networks with weights that were trained elsewhere."""

@@ -1,5 +1,20 @@
-"""A first look at the package: ``python -m captum_amortized.demo``.
+"""The model and the texts of ``captum-amortized demo``."""
 
-``reviews.txt`` holds 620 review sentences, model-written for this project. They have no labels,
-because an explainer needs none.
-"""
+from importlib.resources import files
+
+MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+NEW_SENTENCES = (
+    "A warm, funny film with a wonderful cast.",
+    "The plot is predictable and the jokes never land.",
+    "It starts slowly, but the last half hour is magnificent.",
+    "Beautiful to look at, yet hopelessly dull.",
+    "I wasn't bored for a single minute.",
+    "The soup arrived cold and the waiter was rude about it.",
+    "Sturdy, quiet and easy to clean, even if the manual is confusing.",
+    "Two talented actors are wasted on a lazy script.",
+)
+
+
+def reviews() -> list[str]:
+    """620 review sentences, model-written for this project. An explainer needs no labels."""
+    return files(__name__).joinpath("reviews.txt").read_text(encoding="utf-8").splitlines()

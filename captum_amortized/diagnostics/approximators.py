@@ -144,7 +144,7 @@ def _trained(
 ) -> nn.Module:
     features = training.features
     blueprint = draw_blueprint(
-        oracle, "embeddings" if oracle.model.n_layers else "scratch", features
+        oracle, "embeddings" if oracle.model.offers_embeddings else "scratch", features
     )
     network = NetworkFactory(blueprint.with_statistics(features), oracle).predictor()
     network.to(oracle.model.device_for(features))

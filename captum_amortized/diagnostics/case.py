@@ -15,13 +15,12 @@ from captum_amortized.features.text import TextFeatures
 from captum_amortized.inference import Scored
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.oracle import Oracle, run_model
-from captum_amortized.models.outputs import OUTPUT_KINDS, OutputSpace
+from captum_amortized.models.outputs import OUTPUT_KINDS
+from captum_amortized.models.table_model import TableModel
 from captum_amortized.models.targets import Target, resolve_target
-from captum_amortized.models.text import TokenizedModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.schemas.factory import learn_schema
 from captum_amortized.schemas.interface import Context
-from captum_amortized.schemas.tensor import TensorSchema
 from captum_amortized.state import FittedState
 
 
@@ -48,8 +47,7 @@ class Case:
         feature_names: Sequence[str] | None = None,
     ) -> None:
         check_choice("output", output, (None, *OUTPUT_KINDS))
-        learn = learn_schema if isinstance(model, TokenizedModel) else TensorSchema.learn
-        self.schema, corpus = learn(model, inputs, given, feature_names)
+        self.schema, corpus = learn_schema(model, inputs, given, feature_names)
         self._chunk = corpus.load(torch.arange(corpus.size))
         self.features = features = self._chunk.features
         self.given, self.context, self.target, self.output = given, given, target, output
@@ -60,7 +58,7 @@ class Case:
         started = time.perf_counter()
         raw = run_model(model, features)
         self.seconds = time.perf_counter() - started
-        outputs = OutputSpace.infer(raw, output or model.output_kind, model.output_names)
+        outputs = model.describe_outputs(raw, output)
         self.oracle, self.logits = Oracle(model, outputs), outputs.to_logits(raw)
         classes = resolve_target(target, len(features), outputs)
         classes = outputs.predicted(self.logits) if classes is None else classes
@@ -112,6 +110,8 @@ class Case:
         )
         if ours is not theirs and next(vocabularies) != next(vocabularies):
             raise ValueError(f"{name} reads other tokens than this model. Pass its forward_func.")
+        if isinstance(ours, TableModel) and ours is not theirs:
+            raise ValueError(f"{name} encodes its rows in its own way. Pass its forward_func.")
         read, own = state.schema.features(self.features.inputs, self.context), self.features
         columns = {getattr(x, "columns", None) for x in (self.schema, state.schema)} - {None}
         meanings = {x.outputs.describe() for x in (self.oracle, state.oracle)}

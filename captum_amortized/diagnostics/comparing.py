@@ -18,6 +18,7 @@ from captum_amortized.features.ranking import check_k
 from captum_amortized.metrics import comprehensiveness, post_hoc_accuracy, sufficiency
 from captum_amortized.models.targets import Target
 from captum_amortized.models.wrapping import wrap_model
+from captum_amortized.schemas.factory import complete_model
 from captum_amortized.schemas.interface import Context
 from captum_amortized.training.randomness import random_state, seeded
 
@@ -86,7 +87,7 @@ def compare(
     context = Context(baselines, feature_mask, additional_forward_args)
     with seeded(0):
         case = Case(
-            wrap_model(model, tokenizer),
+            complete_model(wrap_model(model, tokenizer), inputs if training is None else training),
             inputs,
             context,
             target=target,

@@ -150,6 +150,8 @@ class _Amortized(Contestant):
     def run(self, seed: int) -> Run:
         if not self._is_fitted:
             self._entry.fit(self._terms.training, **{"seed": seed} | self._options)
+            if self._entry.report.unfinished:
+                raise KeyboardInterrupt  # A fit survives Ctrl-C, but would be unfair to compare.
             self._case.check_asked_alike(self.name, self._entry._fitted())
             torch.rand(())  # Marks this run as one that depends on the seed.
         run, report = self._timed(self._entry._fitted().oracle), self._entry.report

@@ -14,10 +14,14 @@ from captum_amortized.diagnostics.case import Case
 from captum_amortized.diagnostics.contestants import Terms, contestant
 from captum_amortized.errors import FaithfulnessWarning, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
+from captum_amortized.models.image_classifier import ImageClassifier
+from captum_amortized.models.images import ImageModel
 from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.table_model import TableModel
 from captum_amortized.models.text import TextModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.models.wrapping import wrap_model
+from captum_amortized.schemas.factory import complete_model
 from captum_amortized.schemas.interface import Context
 from captum_amortized.training.examples import format_labels
 from captum_amortized.training.randomness import seeded
@@ -106,7 +110,8 @@ def data_randomization(
     ``labels`` are those that ``model`` learned from. ``train`` is given them in a random order, as
     a tensor, and must return a new model that has learned those.
     """
-    true, labels = wrap_model(model, tokenizer), format_labels(labels, len(labels))
+    true = complete_model(wrap_model(model, tokenizer), inputs if training is None else training)
+    labels = format_labels(labels, len(labels))
     with seeded(check_count("seed", seed, 0) + 1):
         retrained = train(labels[torch.randperm(len(labels))])
     if (
@@ -174,7 +179,7 @@ def rank_correlation(first: Tensor, second: Tensor, valid: Tensor) -> Tensor:
 @torch.no_grad()
 def _randomized(true: ExplainedModel, layers: Sequence[str] | None) -> ExplainedModel:
     source: Any = true.forward_func
-    source = source.model if isinstance(true, TextModel) else source
+    source = source.model if isinstance(true, TextModel | ImageModel) else source
     if not isinstance(source, nn.Module) or isinstance(source, TextClassifier):
         raise TypeError(f"Only a torch module's weights can be randomised; got {true.name}.")
     twin = copy.deepcopy(source)
@@ -193,8 +198,12 @@ def _randomized(true: ExplainedModel, layers: Sequence[str] | None) -> Explained
 
 
 def _read_like(true: ExplainedModel, model: Any) -> ExplainedModel:
-    """A Hugging Face model gets the first one's rule for features and removal."""
+    """A model gets the first one's rule for features and removal."""
     rule = true.forward_func
+    if isinstance(rule, ImageClassifier) and not isinstance(model, ImageClassifier):
+        model = ImageClassifier(model, rule.processor, rule.patch_size)
+    if isinstance(rule, TableModel) and not isinstance(model, TableModel):
+        model = TableModel._assembled(model, rule._columns, rule._has_names, rule._background)
     if isinstance(rule, TextClassifier) and not isinstance(model, TextClassifier):
         model = TextClassifier(
             model, rule.tokenizer, rule.granularity, rule.removal, rule.max_length

@@ -1,6 +1,5 @@
 """Explanations from a stream, from their dicts, or from a file of those."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from math import isfinite
@@ -9,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from captum_amortized.display.explanation import Explanation
+from captum_amortized.files.encoding import detect_encoding
+from captum_amortized.files.limits import bounded_lines, parse_json
 
 #: Explanations or their dicts, or the path of a JSON Lines file with a dict on each line.
 Explanations = Iterable[Explanation | Mapping[str, Any]] | str | PathLike[str]
@@ -24,16 +25,11 @@ def read_explanations(source: Explanations) -> Iterator[Explanation]:
 
 
 def _from_file(path: Path) -> Iterator[Explanation]:
-    with path.open("rb") as file:
-        for number, line in enumerate(file, start=1):
-            place = f"Line {number} of {path}"
-            try:
-                text = line.decode("utf-8-sig").strip()
-                values = json.loads(text) if text else None
-            except (ValueError, RecursionError) as error:
-                raise ValueError(f"{place} is not JSON in UTF-8: {error}") from None
-            if text:
-                yield _checked(values, place)
+    with path.open(encoding=detect_encoding(path, "Save it as UTF-8.")) as file:
+        for number, line in enumerate(bounded_lines(file, path), start=1):
+            if text := line.strip("\ufeff \t\n"):
+                place = f"Line {number} of {path}"
+                yield _checked(parse_json(text, place), place)
 
 
 def _own_keys(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """One input's explanation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from html import escape
 from typing import Any
 
@@ -12,13 +12,15 @@ from captum_amortized.features.encoding import Text
 from captum_amortized.features.ranking import check_k, count_for
 from captum_amortized.features.spans import Span
 
+_OPTIONAL = ("values", "heat_map", "picture")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
     """A score for each feature of one input, with the model's prediction.
 
-    It draws itself in a notebook. The prediction's fields are ``None`` if the explainer had no
-    need to call the model.
+    It draws itself in a notebook: as shaded words, an overlay, a heat map or bars. The prediction's
+    fields are ``None`` if the explainer had no need to call the model.
 
     Attributes:
         features: The features: slices of a text, or names.
@@ -35,6 +37,10 @@ class Explanation:
         offsets: Each feature's ``(start, end)`` characters in the text.
         segments: For each feature, which text of a pair (0 or 1) its offsets index.
         truncated: Whether the text was cut to fit the model. The part cut off has no features.
+        values: For a row of a table, each feature's cell, as text.
+        heat_map: For an image, the scores as rows of a grid over it. For a series, a row for each
+            channel, with a score for each step. Large ones are averaged down.
+        picture: The image that the model saw, as a data URL.
     """
 
     features: tuple[str, ...]
@@ -50,6 +56,9 @@ class Explanation:
     offsets: tuple[Span, ...] | None = None
     segments: tuple[int, ...] | None = None
     truncated: bool = False
+    values: tuple[str, ...] | None = None
+    heat_map: tuple[tuple[float, ...], ...] | None = field(default=None, repr=False)
+    picture: str | None = field(default=None, repr=False)
 
     def top(self, k: int | float = 5) -> list[tuple[str, float]]:
         """The best ``k`` features (a count, or a share) with their scores, best first."""
@@ -60,8 +69,9 @@ class Explanation:
         return ranked[: int(count)]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, as JSON would give them back."""
-        return {name: _nested(value, list) for name, value in vars(self).items()}
+        """Plain values, as JSON would give them back. The last three are left out if empty."""
+        kept = ((k, x) for k, x in vars(self).items() if x is not None or k not in _OPTIONAL)
+        return {name: _nested(value, list) for name, value in kept}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Explanation":

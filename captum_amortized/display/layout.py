@@ -28,7 +28,7 @@ class Piece(NamedTuple):
         return AGAINST_TARGET if (self.score or 0) < 0 else FOR_TARGET
 
 
-def caption(explanation: "Explanation") -> str:
+def caption(explanation: "Explanation", *, as_map: bool = False) -> str:
     """What is explained, and what the model said."""
     label, notes = explanation.label, []
     if explanation.value is not None:
@@ -39,7 +39,8 @@ def caption(explanation: "Explanation") -> str:
             notes.append(f"the model predicts {explanation.predicted_label}")
     if explanation.truncated:
         notes.append("truncated: the model read only part of this text")
-    if explanation.text is None and len(explanation.features) > _MOST_NAMED_FEATURES:
+    is_listed = explanation.text is None and not (as_map and explanation.heat_map)
+    if is_listed and len(explanation.features) > _MOST_NAMED_FEATURES:
         notes.append(
             f"the strongest {_MOST_NAMED_FEATURES} of {len(explanation.features)} features"
         )
@@ -48,13 +49,11 @@ def caption(explanation: "Explanation") -> str:
 
 def lines(explanation: "Explanation") -> list[list[Piece]]:
     """One line for each text, in its own characters; or one that lists named features."""
-    largest = max(map(abs, explanation.scores), default=0) or 1
-    pairs = zip(explanation.features, explanation.scores, strict=True)
-    pieces = [Piece(feature, score, abs(score) / largest) for feature, score in pairs]
     if explanation.text is None:
-        shown = sorted(pieces, key=lambda piece: -piece.strength)[:_MOST_NAMED_FEATURES]
+        shown = strongest(explanation)
         labelled = (piece._replace(text=f"{piece.text}: {piece.score:.3g}") for piece in shown)
         return [[part for piece in labelled for part in (piece, Piece("  "))]]
+    pieces = _pieces(explanation.features, explanation.scores)
     segments = explanation.segments or (0,) * len(pieces)
     located = list(zip(segments, explanation.offsets or (), pieces, strict=True))
     return [
@@ -63,6 +62,20 @@ def lines(explanation: "Explanation") -> list[list[Piece]]:
         )
         for segment, text in enumerate(text_parts(explanation.text))
     ]
+
+
+def strongest(explanation: "Explanation") -> list[Piece]:
+    """The named features that matter most, each with its cell if it has one."""
+    names, values = explanation.features, explanation.values
+    if values is not None:
+        names = tuple(f"{name} = {value}" for name, value in zip(names, values, strict=True))
+    pieces = _pieces(names, explanation.scores)
+    return sorted(pieces, key=lambda piece: -piece.strength)[:_MOST_NAMED_FEATURES]
+
+
+def _pieces(names: tuple[str, ...], scores: tuple[float, ...]) -> list[Piece]:
+    largest = max(map(abs, scores), default=0) or 1
+    return [Piece(name, x, abs(x) / largest) for name, x in zip(names, scores, strict=True)]
 
 
 def _with_gaps(text: str, located: list[tuple[tuple[int, int], Piece]]) -> Iterator[Piece]:

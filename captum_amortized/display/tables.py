@@ -32,8 +32,8 @@ def html_table(caption: str, cells: Cells, left: Collection[int] = (0,)) -> str:
 
     def row_html(row: Sequence[str], tag: str) -> str:
         parts = (
-            f'<{tag} style="text-align:{"left" if i in left else "right"};padding:2px 8px">'
-            f"{escape(cell)}</{tag}>"
+            f'<{tag} dir="auto" style="text-align:{"left" if i in left else "right"};'
+            f'padding:2px 8px">{escape(cell)}</{tag}>'
             for i, cell in enumerate(row)
         )
         return f"<tr>{''.join(parts)}</tr>"

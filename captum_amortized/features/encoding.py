@@ -130,6 +130,17 @@ class TextEncoder:
             truncated=tuple(bool(encoding.overflowing) for encoding in encodings),
         )
 
+    def token_spans(self, text: str) -> list[Span]:
+        """Where each token of a text lies, however long that is."""
+        first = self._backend.encode(text, add_special_tokens=False)
+        parts = [first, *first.overflowing]
+        return sorted(span for part in parts for span in part.offsets)
+
+    def room(self, *, is_pair: bool) -> int:
+        """How many tokens the model reads beside its special ones."""
+        assert self.max_length is not None
+        return int(self.max_length - self._backend.num_special_tokens_to_add(is_pair))
+
     def rebuild(self, ids: Sequence[int], granularity: str) -> list[int] | None:
         """One unpadded row's feature mask from its ids, or ``None`` if no text gives those ids."""
         if min(ids, default=0) < 0:

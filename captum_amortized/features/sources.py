@@ -14,9 +14,10 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from captum_amortized.features.arguments import format_inputs
 from captum_amortized.features.core import Tensors
 from captum_amortized.features.encoding import Text
+from captum_amortized.files.limits import check_text
 
 _LABEL_COLUMN = re.compile(r"(label|target|class|category|sentiment)(s|_?name|_?text)?", re.I)
-_NO_INPUTS = "inputs is empty: there is nothing to read."
+NO_INPUTS = "inputs is empty: there is nothing to read."
 
 
 def is_frame(value: object) -> bool:
@@ -51,7 +52,7 @@ def read_texts(inputs: object) -> list[Text]:
     """All the texts in a container, of which there must be some."""
     if texts := list(iter_texts(inputs)):
         return texts
-    raise ValueError(_NO_INPUTS)
+    raise ValueError(NO_INPUTS)
 
 
 def _as_text(item: object, row: int) -> Text:
@@ -65,11 +66,8 @@ def _as_text(item: object, row: int) -> Text:
         raise TypeError(
             f"Input {row} must be a string or a pair of strings; got {item!r:.60}.{advice}"
         )
-    try:
-        "".join(parts).encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"Input {row} is not valid Unicode: {error.reason}.") from None
-    return str(parts[0]) if len(parts) == 1 else (str(parts[0]), str(parts[1]))
+    first, *second = (check_text(str(part), f"Input {row}") for part in parts)
+    return (first, second[0]) if second else first
 
 
 def _unbatch_texts(loader: DataLoader[Any]) -> Iterator[object]:
@@ -123,7 +121,7 @@ def open_tensors(inputs: Any, n_inputs: int | None, dtype: torch.dtype) -> Tenso
     if is_stream(inputs):
         batches = list(iter_tensor_batches(inputs, n_inputs, dtype, 256))
         if not batches:
-            raise ValueError(_NO_INPUTS)
+            raise ValueError(NO_INPUTS)
         tensors = tuple(map(torch.cat, zip(*batches, strict=True)))
     else:
         parts = inputs if isinstance(inputs, tuple) else (inputs,)
@@ -164,7 +162,7 @@ def _lazy_rows(
     dtype: torch.dtype,
 ) -> TensorRows:
     if not order:
-        raise ValueError(_NO_INPUTS)
+        raise ValueError(NO_INPUTS)
 
     def load(rows: Tensor) -> Tensors:
         batch = collate([dataset[order[row]] for row in rows.tolist()])
@@ -203,7 +201,7 @@ def _as_tensor(value: Any, dtype: torch.dtype) -> Tensor:
         except (TypeError, ValueError) as error:
             raise TypeError(
                 f"inputs must hold numbers only, with none missing; got {type(value).__name__} "
-                f"({error})."
+                f"({error}). For a model of data frames, pass TableModel(model, frame)."
             ) from None
     tensor = torch.tensor(np.ascontiguousarray(array))
     return tensor.to(dtype) if tensor.is_floating_point() else tensor

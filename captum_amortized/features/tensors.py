@@ -9,6 +9,8 @@ from torch import Tensor
 from captum_amortized.features.arguments import TensorOrTuple, format_args, format_feature_mask
 from captum_amortized.features.core import Features, Tensors, number_groups, present_features
 
+_LENGTH_TYPES = (torch.int16, torch.int32, torch.int64)
+
 
 def group_elements(mask: TensorOrTuple | None, inputs: Tensors, size: int) -> Tensors:
     """Each element's feature index. An id used in two tensors is one feature, as in Captum."""
@@ -32,6 +34,33 @@ def is_id_sequence(inputs: Tensors) -> bool:
     return len(inputs) == 1 and x.dim() == 2 and not x.is_floating_point() and x.dtype != torch.bool
 
 
+def layout_of(inputs: Tensors) -> str:
+    """What the inputs' shapes say they are: ``"ids"``, ``"image"``, ``"series"`` or ``"table"``."""
+    first = inputs[0]
+    if is_id_sequence(inputs):
+        return "ids"
+    if len(inputs) > 1 or not first.is_floating_point():
+        return "table"
+    if first.dim() == 4:
+        # A channels-last image has more "channels" than columns, and is no image to a convolution.
+        return "image" if first.shape[1] <= max(first.shape[3], 4) else "table"
+    return "series" if first.dim() == 3 else "table"
+
+
+def series_lengths(inputs: Tensors, args: tuple[object, ...]) -> Tensor | None:
+    """The argument that holds the series' lengths: whole numbers, past which all is one value."""
+    if layout_of(inputs) != "series":
+        return None
+    x = inputs[0]
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.shape == (len(x),) and arg.dtype in _LENGTH_TYPES:
+            lengths = arg.to(x.device)
+            padding = x[torch.arange(x.shape[1], device=x.device) >= lengths[:, None]].flatten()
+            if ((lengths >= 1) & (lengths <= x.shape[1])).all() and (padding == padding[:1]).all():
+                return lengths
+    return None
+
+
 @dataclass(frozen=True)
 class PaddedIds(Features):
     """Sequences of ids, in which the baseline id is padding and no feature."""
@@ -49,8 +78,17 @@ def tensor_features(inputs: Tensors, baselines: Tensors, groups: Tensors, args: 
     size = len(inputs[0])
     highest = [g.reshape(len(g), -1).amax(dim=1).expand(size) for g in groups]
     valid = present_features(torch.stack(highest).amax(dim=0) + 1)
+    args, row_args = format_args(args, size)
     if is_id_sequence(inputs):
-        filled = (inputs[0] != baselines[0]).long()
-        counts = torch.zeros_like(valid).long().scatter_add(1, groups[0].expand(size, -1), filled)
-        return PaddedIds(inputs, baselines, groups, counts > 0, *format_args(args, size))
-    return Features(inputs, baselines, groups, valid, *format_args(args, size))
+        valid = _with_any(inputs[0] != baselines[0], groups[0], valid)
+        return PaddedIds(inputs, baselines, groups, valid, args, row_args)
+    if (lengths := series_lengths(inputs, args)) is not None:
+        is_inside = torch.arange(inputs[0].shape[1], device=valid.device) < lengths[:, None]
+        valid = _with_any(is_inside[..., None].expand(inputs[0].shape), groups[0], valid)
+    return Features(inputs, baselines, groups, valid, args, row_args)
+
+
+def _with_any(is_filled: Tensor, groups: Tensor, valid: Tensor) -> Tensor:
+    """The features that have an element which is no padding."""
+    slots = groups.expand(is_filled.shape).flatten(1)
+    return torch.zeros_like(valid).long().scatter_add(1, slots, is_filled.flatten(1).long()) > 0

@@ -1,5 +1,6 @@
 """AIM: Vo et al., "An Additive Instance-wise Approach to Multi-class Model Interpretation"."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class AIM(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         alpha: float = 0.1,
         beta: float = 1e-3,

@@ -1,6 +1,6 @@
 """Any Captum method, amortized: Covert et al., "Stochastic Amortization", NeurIPS 2024."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ class Distilled(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         teacher: CaptumMethod = ShapleyValueSampling,
         teacher_options: Mapping[str, Any] | None = None,

@@ -4,6 +4,7 @@ Its model of an input extends the softmax-weighted surrogate of Leemann et al., 
 Mechanisms Don't Learn Additive Models", TMLR 2025, to several heads, and amortizes it.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -68,7 +69,7 @@ class FastAblation(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         k: int | float = 0.2,
     ) -> None:
@@ -82,11 +83,13 @@ class FastAblation(AmortizedAttribution):
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         n_classes = self.outputs.n_classes
         n_heads = min(max(2 * n_classes, _FEWEST_HEADS), _MOST_HEADS)
-        return {
-            "explainer": factory.scorer(2 * n_heads),
-            "pooling": _Pooling(n_heads),
-            "readout": nn.Linear(n_heads + _WIDTH, n_classes, bias=False),
-        }
+        explainer, pooling = factory.scorer(2 * n_heads), _Pooling(n_heads)
+        # Many classes cannot each be learned, so a last row serves whichever one is predicted.
+        is_shared = self._has_many_classes and explainer.prediction is not None
+        readout = nn.Linear(n_heads + _WIDTH, n_classes + is_shared, bias=False)
+        if is_shared:
+            nn.init.zeros_(readout.weight[:-1])
+        return {"explainer": explainer, "pooling": pooling, "readout": readout}
 
     def recipe(self) -> Recipe:
         return Recipe(
@@ -99,16 +102,24 @@ class FastAblation(AmortizedAttribution):
 
     def score(self, batch: Batch) -> Tensor:
         terms, valid = self._terms(batch), batch.valid
-        effects = partial(self._effects, terms, self._slopes()[batch.targets, :, None])
+        slopes = self._slopes()
+        own = slopes[batch.targets]
+        if len(slopes) > self.outputs.n_classes:
+            own = own + (batch.targets == batch.outputs.argmax(dim=1))[:, None] * slopes[-1]
+        effects = partial(self._effects, terms, own[..., None])
         # Where features stand in for each other, only their effects alone show where to begin.
         share = 1 / valid.sum(dim=1, keepdim=True).clamp(min=1)
         alone, together = effects(torch.stack([torch.zeros_like(valid), valid]))
-        total = together.addcmul(share, alone)
+        total: Tensor = together.addcmul(share, alone)
         counts = count_for(self.k, valid)
         for multiple in _PATH:
             removed = top_features(self._ranked(total), valid, multiple * counts)
             total = total + effects(valid ^ removed)
         return total / (share + 1 + len(_PATH))
+
+    @property
+    def _has_many_classes(self) -> bool:
+        return self.outputs.is_exclusive and 2 * self.outputs.n_classes > _MOST_HEADS
 
     def _terms(self, batch: Batch) -> Tensor:
         """``(B, d, 2H)``: what each feature adds to each head's total, and to its weight."""
@@ -153,7 +164,12 @@ class FastAblation(AmortizedAttribution):
         logits = torch.cat([batch.outputs[:, None], batch.masked_outputs], dim=1)
         pooled: Tensor = self.networks["pooling"](masks.float() @ self._terms(batch))
         predicted = pooled @ self._slopes().T + self.outputs.center(logits)
+        if predicted.shape[2] > (n_classes := self.outputs.n_classes):
+            is_predicted = F.one_hot(logits[:, :1].argmax(dim=2), n_classes)
+            predicted = predicted[..., :-1] + is_predicted * predicted[..., -1:]
         errors = predicted - self.outputs.log_odds(logits)
+        if self._has_many_classes:  # Scores need only the changes, which are easier to learn.
+            errors = errors - errors.mean(dim=1, keepdim=True)
         if self.outputs.is_regression:
             return (errors / self.outputs.scale(errors)).square().mean()
         # Among many classes, those that are likely with or without the mask matter most.

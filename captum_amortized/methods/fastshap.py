@@ -1,5 +1,6 @@
 """FastSHAP: Jethani et al., "FastSHAP: Real-Time Shapley Value Estimation", ICLR 2022."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class FastSHAP(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         efficiency_penalty: float = 0.1,
     ) -> None:

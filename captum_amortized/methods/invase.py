@@ -1,5 +1,6 @@
 """INVASE: Yoon et al., "Instance-wise Variable Selection using Neural Networks", ICLR 2019."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class INVASE(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         sparsity: float = 0.1,
         n_draws: int = 4,

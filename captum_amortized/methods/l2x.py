@@ -1,5 +1,6 @@
 """L2X: Chen et al., "Learning to Explain", ICML 2018."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -47,7 +48,7 @@ class L2X(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         k: int | float = 0.2,
         temperature: float = 0.5,

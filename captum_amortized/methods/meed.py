@@ -1,6 +1,6 @@
 """MEED: Liang et al., "Adversarial Infidelity Learning for Model Interpretation", KDD 2020."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,7 +56,7 @@ class MEED(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         k: int | float = 0.2,
         temperature: float = 0.5,

@@ -1,5 +1,6 @@
 """REAL-X: Jethani et al., "Have We Learned to Explain?", AISTATS 2021."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class REALX(AmortizedAttribution):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         sparsity: float = 0.3,
         temperature: float = 0.1,

@@ -16,6 +16,7 @@ from captum_amortized.metrics.stability import jensen_shannon, total_variation
 from captum_amortized.models.modules import evaluating
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.attention import AttentionClassifier
+from captum_amortized.networks.blueprint import reads_states
 from captum_amortized.networks.encoders import TokenEncoder
 from captum_amortized.persistence.saved import keywords_of
 from captum_amortized.schemas.interface import Corpus
@@ -141,7 +142,7 @@ class SEAT(VanillaAttention):
         return self._stable_recipe()
 
     def _stable_recipe(self) -> Recipe:
-        keeps_predictor = self._is_pretrained and self.backbone == "hidden"
+        keeps_predictor = self._is_pretrained and reads_states(self.backbone)
         trained = "stable.choosing" if self.attention_only or keeps_predictor else "stable"
         recipe = self._recipe([Phase(self._stable_loss, (trained,))])
         return replace(recipe, validation_loss=self._stable_loss)

@@ -1,5 +1,6 @@
 """VIBI: Bang et al., "Explaining a Black-box Using Deep Variational Information Bottleneck"."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -36,7 +37,7 @@ class VIBI(L2X):
         forward_func: Any,
         *,
         tokenizer: Any = None,
-        backbone: str | nn.Module | None = None,
+        backbone: str | Sequence[str] | nn.Module | None = None,
         output: str | None = None,
         k: int | float = 0.2,
         temperature: float = 0.7,

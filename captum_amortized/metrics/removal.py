@@ -139,7 +139,7 @@ class Experiment:
         return [Outcome(outputs, before, after, targets) for after in logits[places]]
 
     def _meaning(self, raw: Tensor) -> OutputSpace:
-        outputs = OutputSpace.infer(raw, self._kind, self.model.output_names)
+        outputs = self.model.describe_outputs(raw, self._kind)
         is_guess = not self._kind and outputs.kind == "probabilities"
         if is_guess and outputs.is_single and len(raw) < _ENOUGH_TO_TELL:
             warnings.warn(

@@ -1,18 +1,31 @@
 """What a method sees of its examples."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from captum_amortized.features.core import Features
+from captum_amortized.models.interface import Layers
 from captum_amortized.models.oracle import Oracle
 
 #: From the model's logits to the classes to explain, or those classes themselves.
 Targets = Tensor | Callable[[Tensor], Tensor]
 
+T = TypeVar("T")
+
 _ABLATIONS_AT_ONCE = 1024
+
+
+class _once(cached_property[T]):
+    """Without the lock by which Python 3.11 would make threads queue for the model."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        super().__set_name__(owner, name)
+        self.lock = nullcontext()
 
 
 class Batch:
@@ -41,19 +54,19 @@ class Batch:
     wanted: Targets | None = None
     recall: Callable[[Hashable, Callable[[Features], Tensor]], Tensor] | None = None
 
-    def __init__(self, features: Features, oracle: Oracle, layers: Sequence[int]) -> None:
+    def __init__(self, features: Features, oracle: Oracle, layers: Layers) -> None:
         self.features, self.valid = features, features.valid
         self.oracle, self._layers = oracle, layers
 
     def __len__(self) -> int:
         return len(self.features)
 
-    @cached_property
+    @_once
     def outputs(self) -> Tensor:
         """``(B, C)``: the model's logits for the whole inputs."""
         return self._reading[0] if self._layers else self.oracle.predict(self.features)
 
-    @cached_property
+    @_once
     def targets(self) -> Tensor:
         """``(B,)``: the classes that scores are wanted for; by default the predicted ones."""
         if self.wanted is None:
@@ -64,12 +77,12 @@ class Batch:
             else self.wanted.to(self.valid.device)
         )
 
-    @cached_property
+    @_once
     def empty_outputs(self) -> Tensor:
         """``(B, C)``: the model's logits with every feature removed."""
         return self.oracle.predict_empty(self.features)
 
-    @cached_property
+    @_once
     def ablated_outputs(self) -> Tensor:
         """``(B, d, C)``: the logits without each feature, at a query for each that it changes."""
         features, places = self.features, torch.arange(self.valid.shape[1]).to(self.valid.device)
@@ -82,12 +95,12 @@ class Batch:
             results[rows, removed] = self.oracle.predict(features, places != removed[:, None], rows)
         return results
 
-    @cached_property
+    @_once
     def states(self) -> Tensor:
         """``(B, d, H)``: hidden states. Each depends on the whole input."""
         return self._reading[1]
 
-    @cached_property
+    @_once
     def embeddings(self) -> Tensor:
         """``(B, d, E)``: the model's input embeddings. Each depends on its own feature alone."""
         with torch.no_grad():
@@ -102,6 +115,6 @@ class Batch:
         """Whether the model has been run on these inputs, so that ``outputs`` is free."""
         return "outputs" in vars(self) or "_reading" in vars(self)
 
-    @cached_property
+    @_once
     def _reading(self) -> tuple[Tensor, Tensor]:
         return self.oracle.read(self.features, self._layers)

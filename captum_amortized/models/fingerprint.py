@@ -20,5 +20,11 @@ def logits_differ(first: Tensor, second: Tensor, outputs: OutputSpace, *, half: 
     first, second = outputs.standardized(first.cpu()), outputs.standardized(second.cpu())
     if outputs.is_exclusive:
         first, second = (x - x.mean(dim=1, keepdim=True) for x in (first, second))
+    return values_differ(first, second, half=half)
+
+
+def values_differ(first: Tensor, second: Tensor, *, half: bool) -> bool:
+    """The same for outputs whose meaning is not known."""
+    first, second = first.double(), second.double()
     tolerance = _HALF_PRECISION_TOLERANCE if half else _TOLERANCE
     return bool((first - second).norm() > tolerance * first.norm() + 1e-6)

@@ -2,9 +2,7 @@
 
 import copy
 import inspect
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,14 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.features.encoding import DELETED
-from captum_amortized.models.modules import evaluating, is_hugging_face
+from captum_amortized.models.interface import Layers
+from captum_amortized.models.layers import capturing
+from captum_amortized.models.modules import calling, hooked, is_hugging_face, transformer_in
+
+_KINDS = {"regression": "regression", "multi_label_classification": "multilabel"}
 
 
 class HuggingFaceRunner:
     """Runs a model, which may be wrapped by PEFT, on ids in which some tokens are deleted."""
 
     def __init__(self, model: nn.Module, tokenizer: Any) -> None:
-        inner: Any = next(filter(is_hugging_face, model.modules()), None)
+        inner = transformer_in(model)
         if inner is None:
             raise TypeError(
                 "model must be a Hugging Face sequence classifier or pipeline; "
@@ -58,7 +60,7 @@ class HuggingFaceRunner:
         types: Tensor | None,
         embeddings: Tensor | None,
         *,
-        layers: Sequence[int] = (),
+        layers: Layers = (),
         trim: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
         """The logits, and the hidden states of ``layers`` at the tokens' original positions.
@@ -101,7 +103,7 @@ class HuggingFaceRunner:
         model: nn.Module,
         inputs: dict[str, Tensor],
         embeddings: Tensor | None,
-        layers: Sequence[int],
+        layers: Layers,
     ) -> tuple[Tensor, list[Tensor]]:
         """Call the model once for each group of rows that it can read together."""
         ids, lengths = inputs["input_ids"], inputs["attention_mask"].sum(dim=1)
@@ -129,12 +131,14 @@ class HuggingFaceRunner:
         model: nn.Module,
         inputs: dict[str, Tensor],
         embeddings: Tensor | None,
-        layers: Sequence[int],
+        layers: Layers,
     ) -> tuple[Tensor, list[Tensor]]:
-        options = {"return_dict": True, "output_hidden_states": bool(layers)}
+        names = [layer for layer in layers if isinstance(layer, str)]
+        options = {"return_dict": True, "output_hidden_states": len(layers) > len(names)}
         if "use_cache" in self._parameters:
             options["use_cache"] = False
-        with evaluating([model]), _replacing_output(self.embedding, embeddings):
+        replacing = _replacing_output(self.embedding, embeddings)
+        with replacing, capturing(model, names) as named, calling([model]):
             result = model(**inputs, **options)
         logits = result.get("logits")
         if logits is None or logits.dim() != 2:
@@ -144,7 +148,21 @@ class HuggingFaceRunner:
             )
         states = result.get("encoder_hidden_states") or result.get("hidden_states")
         width = inputs["input_ids"].shape[1]  # Prompt tuning puts virtual tokens in front.
-        return logits, [states[layer][:, -width:] for layer in layers]
+        chosen = named or [states[layer] for layer in layers]
+        if any(x.dim() != 3 or x.shape[1] < width for x in chosen):
+            raise ValueError(f"Each of the layers {layers} must give a vector for every token.")
+        return logits, [x[:, -width:] for x in chosen]
+
+
+def describe_head(config: Any) -> tuple[str, tuple[str, ...]]:
+    """The kind and the names of a Hugging Face classifier's outputs."""
+    names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+    return _KINDS.get(config.problem_type, "logits"), names
+
+
+def spread_layers(n_layers: int) -> tuple[int, ...]:
+    """The embeddings, and four layers from half way up to the top."""
+    return tuple(sorted({0, *(max(round(n_layers * sixths / 6), 1) for sixths in (3, 4, 5, 6))}))
 
 
 def position_limit(model: Any) -> int | None:
@@ -172,20 +190,13 @@ def _with_pad_id(module: nn.Module, pad_id: int) -> nn.Module:
     return copied
 
 
-@contextmanager
-def _replacing_output(module: nn.Module, value: Tensor | None) -> Iterator[None]:
+def _replacing_output(module: nn.Module, value: Tensor | None) -> AbstractContextManager[object]:
     """Make the first call of ``module`` in this thread return ``value``.
 
     Passing ``inputs_embeds`` would be simpler, but decoders then pool the wrong position,
     RoBERTa numbers its positions differently and BART refuses.
     """
     if value is None:
-        yield
-        return
-    pending = {threading.get_ident(): value}
-
-    def hook(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
-        return pending.pop(threading.get_ident(), output).to(output.dtype)
-
-    with module.register_forward_hook(hook):
-        yield
+        return nullcontext()
+    pending = [value]
+    return hooked(module, lambda output: pending.pop().to(output.dtype) if pending else None)

@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_baselines
 from captum_amortized.features.core import Features, Tensors
 from captum_amortized.features.tensors import group_elements, is_id_sequence, tensor_features
-from captum_amortized.models.modules import evaluating, is_hugging_face, modules_behind
+from captum_amortized.models.layers import capturing, is_convolved, states_per_feature
+from captum_amortized.models.modules import calling, is_hugging_face, modules_behind
+from captum_amortized.models.outputs import OutputSpace
+
+#: Indices of a model's hidden states, or names of its submodules.
+Layers = tuple[int | str, ...]
 
 # Budgets are counted in tokens. A plain model's cost is unknown, so its input's size stands in:
 # this many numbers make a vision transformer's token, and a small network reads ids cheaply.
@@ -26,20 +31,26 @@ class ExplainedModel:
         modules: The torch modules behind it.
         output_kind: What its outputs mean, if the model itself says so.
         output_names: Their names, if it has any.
-        n_layers: How many layers of hidden states it offers, after its input embeddings.
+        root: The module whose layers can be named, if there is one alone.
+        hidden_layers: Those of its hidden states that an explainer reads, if it offers any.
+        offers_embeddings: Whether it has pretrained input embeddings for ``embed``.
+        layout: How networks read its inputs, if their shapes do not tell.
         embedding: For a model of texts, the module that embeds token ids.
         learns_embedding: Whether that is the explainer's to train.
     """
 
     output_kind: str | None = None
     output_names: tuple[str, ...] | None = None
-    n_layers = 0
+    hidden_layers: Layers = ()
+    offers_embeddings = False
+    layout: str | None = None
     embedding: nn.Module | None = None
     learns_embedding = False
 
     def __init__(self, forward_func: Callable[..., Any]) -> None:
         self.forward_func = forward_func
         self.modules = modules_behind(forward_func)
+        self.root = self.modules[0] if len(set(self.modules)) == 1 else None
         self.has_transformer = any(is_hugging_face(m) for r in self.modules for m in r.modules())
 
     @property
@@ -77,11 +88,22 @@ class ExplainedModel:
             sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds) - n_args, 1
         )
 
+    def describe_outputs(self, raw: Tensor, kind: str | None) -> OutputSpace:
+        """What a sample of its outputs means, given the user's ``kind`` or none."""
+        return OutputSpace.infer(raw, kind or self.output_kind, self.output_names)
+
+    def with_defaults(
+        self, inputs: Tensors, baselines: Baselines, mask: TensorOrTuple | None
+    ) -> tuple[Baselines, TensorOrTuple | None]:
+        """The model's own baselines and groups, where it has any and the user has given none."""
+        return baselines, mask
+
     def features(
         self, inputs: Tensors, baselines: Baselines, args: object, mask: TensorOrTuple | None
     ) -> Features:
         """The features that Captum-style arguments describe."""
         size = len(inputs[0])
+        baselines, mask = self.with_defaults(inputs, baselines, mask)
         return tensor_features(
             inputs,
             format_baselines(baselines, inputs, size),
@@ -115,7 +137,7 @@ class ExplainedModel:
 
     def run(self, features: Features, inputs: Tensors) -> Tensor:
         """The model's own outputs for ``inputs``, which stand in for ``features.inputs``."""
-        with evaluating(self.modules):
+        with calling(self.modules):
             result = self.forward_func(*inputs, *features.args)
         if not isinstance(result, Tensor):
             raise TypeError(
@@ -148,9 +170,13 @@ class ExplainedModel:
         """
         return tuple(x.clone() for x in features.inputs), features.baselines, features.args
 
-    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
         """The outputs, and ``(B, d, H)`` hidden states of the given layers, in one call."""
-        raise NotImplementedError("This model offers no hidden states.")
+        assert self.root is not None
+        with capturing(self.root, list(map(str, layers))) as states:
+            raw = self.run(features, tuple(x.clone() for x in features.inputs))
+        convolved = [is_convolved(self.root, str(name)) for name in layers]
+        return raw, states_per_feature(features, states, convolved)
 
     def embed(self, features: Features) -> Tensor:
         """``(B, d, E)`` input embeddings, each of which depends on its own feature alone."""

@@ -3,11 +3,19 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeGuard
 
 import torch
 from torch import nn
+
+_BLAME = "This error was raised in a call of the explained model."
+_LOCK = threading.Lock()
+# For each module whose training mode is switched off, how many calls rely on that.
+_SWITCHED_OFF: Counter[nn.Module] = Counter()
 
 
 def modules_behind(func: object, depth: int = 3) -> list[nn.Module]:
@@ -34,7 +42,12 @@ def is_hugging_face(module: object) -> bool:
     return library is not None and isinstance(module, library.PreTrainedModel)
 
 
-def is_pipeline(value: object) -> bool:
+def transformer_in(module: nn.Module) -> Any:
+    """The outermost transformers model in ``module``, which may be PEFT's wrapper; or ``None``."""
+    return next(filter(is_hugging_face, module.modules()), None)
+
+
+def is_pipeline(value: object) -> TypeGuard[Any]:
     """Whether ``value`` is a transformers pipeline."""
     library = sys.modules.get("transformers.pipelines.base")
     return library is not None and isinstance(value, library.Pipeline)
@@ -42,15 +55,51 @@ def is_pipeline(value: object) -> bool:
 
 @contextmanager
 def evaluating(roots: Iterable[nn.Module]) -> Iterator[None]:
-    """Switch off training mode for a while, then give every submodule its own mode back."""
-    training = [module for module in _modules_below(roots) if module.training]
+    """Switch off training mode. The last thread to finish gives every submodule its own back."""
+    modules, held = _modules_below(roots), []
     try:
-        for module in training:
-            module.training = False
+        with _LOCK:
+            for module in modules:
+                if module.training or module in _SWITCHED_OFF:
+                    held.append(module)
+                    _SWITCHED_OFF[module] += 1
+                    module.training = False
         yield
     finally:
-        for module in training:
-            module.training = True
+        with _LOCK:
+            for module in held:
+                _SWITCHED_OFF[module] -= 1
+                if _SWITCHED_OFF[module] <= 0:
+                    del _SWITCHED_OFF[module]
+                    module.training = True
+
+
+@contextmanager
+def calling(roots: Iterable[nn.Module]) -> Iterator[None]:
+    """Around a call of the explained model: it evaluates, and an error is marked as its own."""
+    with evaluating(roots):
+        try:
+            yield
+        except Exception as error:
+            if not is_the_models(error):
+                error.add_note(_BLAME)
+            raise
+
+
+def is_the_models(error: BaseException) -> bool:
+    """Whether ``error`` was raised in a call of the explained model."""
+    return _BLAME in getattr(error, "__notes__", ())
+
+
+def hooked(module: nn.Module, hook: Callable[[Any], Any]) -> AbstractContextManager[object]:
+    """Show ``hook`` the module's outputs, or let it replace them, in this thread alone."""
+    thread = threading.get_ident()
+    with _LOCK:  # torch numbers its hooks without a lock.
+        return module.register_forward_hook(
+            lambda _module, _inputs, output: (
+                hook(output) if threading.get_ident() == thread else None
+            )
+        )
 
 
 def _modules_below(roots: Iterable[nn.Module]) -> set[nn.Module]:

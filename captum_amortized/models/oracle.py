@@ -1,13 +1,15 @@
 """Querying the explained model: in batches of like cost, counted, and never twice for nothing."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from captum_amortized.features.core import Features
-from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.features.core import Features, Tensors
+from captum_amortized.models.interface import ExplainedModel, Layers
+from captum_amortized.models.journal import Journal
 from captum_amortized.models.memory import release_freed_memory
 from captum_amortized.models.outputs import OutputSpace
 
@@ -42,12 +44,14 @@ class Oracle:
         tokens: What those runs cost.
         limit: The number of queries past which it raises ``OutOfQueries``.
         on_queries: Called with the number of examples in each run.
+        journal: During a fit, where answers are recorded. One from there counts as a query.
     """
 
     def __init__(self, model: ExplainedModel, outputs: OutputSpace) -> None:
         self.model, self.outputs = model, outputs
         self.queries, self.tokens, self.limit = 0, 0.0, math.inf
         self.on_queries: Callable[[int], object] = lambda _count: None
+        self.journal: Journal | None = None
         self._empty_logits: dict[Hashable, Tensor] = {}
 
     def predict(
@@ -55,21 +59,30 @@ class Oracle:
     ) -> Tensor:
         """Logits for the examples ``rows`` (all by default), with only ``keep`` left in each."""
         return self.outputs.to_logits(
-            run_model(self.model, features, keep, rows, before_call=self.charge)
+            run_model(
+                self.model, features, keep, rows, before_call=self.charge, journal=self.journal
+            )
         )
 
     @torch.no_grad()
-    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
         """Logits and hidden states for one batch that is on the model's device."""
         self.charge(len(features), float(self.model.costs(features).sum()))
-        raw, states = self.model.read(features, layers)
+        if self.journal is None:
+            raw, states = self.model.read(features, layers)
+        else:
+            question = (layers, vars(features))
+            answer = self.journal.recall(question, partial(self._read_briefly, features, layers))
+            raw, states = (x.to(features.device) for x in answer)
         return self.outputs.to_logits(_refuse_nan(raw, masked=False)), states
 
     @torch.no_grad()
     def predict_plainly(self, features: Features) -> Tensor:
         """Logits for one batch that is on the model's device, as the user would get them."""
         self.charge(len(features), float(self.model.costs(features).sum()))
-        return self.outputs.to_logits(self.model.run_plainly(features))
+        ask = partial(self.model.run_plainly, features)
+        raw = _answer(self.journal, ("plainly", vars(features)), ask)
+        return self.outputs.to_logits(raw.to(features.device))
 
     def predict_empty(self, features: Features) -> Tensor:
         """Logits with every feature removed. Most inputs then look alike, so these are kept."""
@@ -95,6 +108,11 @@ class Oracle:
         self.tokens += tokens
         self.on_queries(n_examples)
 
+    def _read_briefly(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
+        """With states in half precision, which is how a fit keeps them anyway."""
+        raw, states = self.model.read(features, layers)
+        return _refuse_nan(raw, masked=False), states.half()
+
 
 def batch_budget(device: torch.device) -> int:
     """How many tokens to put in one call of the model."""
@@ -110,6 +128,7 @@ def run_model(
     *,
     max_rows: int | None = None,
     before_call: Callable[[int, float], object] | None = None,
+    journal: Journal | None = None,
 ) -> Tensor:
     """The model's own outputs for the examples ``rows``, with only ``keep`` left in each."""
     rows = torch.arange(len(features)) if rows is None else rows.cpu()
@@ -126,11 +145,21 @@ def run_model(
             inputs = part.remove(keep[batch, : part.valid.shape[1]].to(device))
         if before_call is not None:
             before_call(len(batch), float(costs[batch].sum()))
-        found = _refuse_nan(model.run(part, inputs), masked=keep is not None)
+        ask = partial(_run, model, part, inputs, masked=keep is not None)
+        found = _answer(journal, (inputs, part.args), ask)
         if batch is batches[0]:  # Small tensors among the model's large ones fragment the memory.
             results = found.new_empty(len(rows), *found.shape[1:])
         results[batch] = found.reshape(len(batch), *results.shape[1:]).to(results)
     return results.to(features.device)
+
+
+def _answer(journal: Journal | None, question: object, ask: Callable[[], Tensor]) -> Tensor:
+    answer: Tensor = ask() if journal is None else journal.recall(question, ask)
+    return answer
+
+
+def _run(model: ExplainedModel, features: Features, inputs: Tensors, *, masked: bool) -> Tensor:
+    return _refuse_nan(model.run(features, inputs), masked=masked)
 
 
 def _refuse_nan(outputs: Tensor, *, masked: bool) -> Tensor:

@@ -11,11 +11,10 @@ from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.core import Features, Tensors
 from captum_amortized.features.encoding import DELETED
 from captum_amortized.features.text import captum_features
-from captum_amortized.models.interface import ExplainedModel
-from captum_amortized.models.modules import evaluating
+from captum_amortized.models.huggingface import describe_head, spread_layers
+from captum_amortized.models.interface import ExplainedModel, Layers
+from captum_amortized.models.modules import calling
 from captum_amortized.models.text_classifier import TextClassifier
-
-_KINDS = {"regression": "regression", "multi_label_classification": "multilabel"}
 
 
 class TokenizedModel(ExplainedModel):
@@ -68,13 +67,13 @@ class TokenizedModel(ExplainedModel):
 class TextModel(TokenizedModel):
     """A Hugging Face classifier, which offers hidden states and runs faster on shorter texts."""
 
+    offers_embeddings = True
+
     def __init__(self, classifier: TextClassifier) -> None:
         super().__init__(classifier)
-        self._runner = classifier._runner
-        config = self._runner.inner.config
-        self.output_kind = _KINDS.get(config.problem_type, "logits")
-        self.output_names = tuple(str(name) for _, name in sorted(config.id2label.items()))
-        self.n_layers = self._runner.config.num_hidden_layers
+        self._runner, self.root = classifier._runner, classifier.model
+        self.output_kind, self.output_names = describe_head(self._runner.inner.config)
+        self.hidden_layers = spread_layers(self._runner.config.num_hidden_layers)
 
     @property
     def name(self) -> str:
@@ -95,7 +94,7 @@ class TextModel(TokenizedModel):
             "attention_mask": attention,
             "token_type_ids": types,
         }
-        with evaluating(self.modules):
+        with calling(self.modules):
             results = [
                 self._runner.model(
                     **{name: x[row, kept][None] for name, x in named.items() if x is not None},
@@ -105,7 +104,7 @@ class TextModel(TokenizedModel):
             ]
         return torch.cat([result.logits for result in results])
 
-    def read(self, features: Features, layers: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
         logits, states = self._runner(features.inputs[0], *features.args, layers=layers, trim=True)
         return logits, _per_feature(features, states)
 

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from captum_amortized.features.core import Features
-from captum_amortized.features.tensors import is_id_sequence
-from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.features.tensors import layout_of
+from captum_amortized.models.interface import ExplainedModel, Layers
+from captum_amortized.models.layers import find_layer
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.networks.custom import measure_width
-from captum_amortized.networks.statistics import column_codes, moments
+from captum_amortized.networks.statistics import cell_statistics, column_codes, moments
 
 BACKBONES = ("hidden", "embeddings", "scratch")
+
+#: One of those, the user's own module, or the names of the model's layers.
+BackboneChoice = str | nn.Module | tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Blueprint:
     Attributes:
         backbone: One of ``BACKBONES``, or ``"custom"``.
         layout: How inputs are read without hidden states: ``"embeddings"``, ``"ids"``,
-            ``"table"``, ``"series"`` or ``"image"``.
+            ``"table"``, ``"frame"``, ``"series"`` or ``"image"``.
         layers: The model's layers whose states the ``"hidden"`` backbone reads.
         shapes: Each input's shape without the batch; empty where lengths vary.
         n_features: The most features that a training example had.
@@ -34,12 +38,17 @@ class Blueprint:
 
     backbone: str
     layout: str
-    layers: tuple[int, ...]
+    layers: Layers
     shapes: tuple[tuple[int, ...], ...]
     embedding_width: int
     backbone_width: int
     n_features: int = 0
     statistics: dict[str, Tensor] = field(default_factory=dict)
+
+    @property
+    def reads_the_model(self) -> bool:
+        """Whether the networks are only a head on what the model has computed."""
+        return self.layout == "embeddings" or (self.layout == "image" and bool(self.layers))
 
     def with_statistics(self, features: Features) -> "Blueprint":
         """Complete the blueprint from all the training inputs."""
@@ -59,31 +68,42 @@ class Blueprint:
         return replace(first, n_features=n_features, statistics=first.statistics | ids)
 
 
-def choose_backbone(model: ExplainedModel, backbone: object) -> str | nn.Module:
+def choose_backbone(model: ExplainedModel, backbone: object) -> BackboneChoice:
     """Check the ``backbone`` keyword against what the model offers, and fill in its default."""
     if backbone is None:
-        return "hidden" if model.n_layers else "scratch"
+        return "hidden" if model.hidden_layers else "scratch"
     if isinstance(backbone, nn.Module):
         return backbone
-    if not isinstance(backbone, str) or backbone not in BACKBONES:
+    if backbone not in BACKBONES:
+        return _layer_names(model, backbone)
+    if backbone == "hidden" and not model.hidden_layers:
         raise ValueError(
-            f"backbone must be one of {BACKBONES} or a torch module; got {backbone!r}."
+            "backbone='hidden' reads the inside of a Hugging Face model, which needs "
+            "tokenizer=..., a pipeline or a TextClassifier. For a torch module, name its layers, "
+            "as in backbone=['layer3', 'layer4']. Use 'scratch' for other models."
         )
-    if backbone != "scratch" and not model.n_layers:
+    if backbone == "embeddings" and not model.offers_embeddings:
         raise ValueError(
-            f"backbone={backbone!r} reads the inside of a Hugging Face model, which needs "
+            "backbone='embeddings' reads the inside of a Hugging Face text model, which needs "
             "tokenizer=..., a pipeline or a TextClassifier. Use 'scratch' for other models."
         )
-    return backbone
+    return str(backbone)
 
 
-def draw_blueprint(oracle: Oracle, backbone: str | nn.Module, features: Features) -> Blueprint:
-    """Measure the networks' sizes on a sample. The ``"hidden"`` backbone takes one query."""
+def reads_states(backbone: BackboneChoice) -> bool:
+    """Whether the explainer reads what the model computes of the whole input."""
+    return backbone == "hidden" or isinstance(backbone, tuple)
+
+
+def draw_blueprint(oracle: Oracle, backbone: BackboneChoice, features: Features) -> Blueprint:
+    """Measure the networks' sizes on a sample. A backbone that reads states takes one query."""
     model = oracle.model
     few = features.take(torch.arange(min(len(features), 2))).to(model.device_for(features))
-    name = backbone if isinstance(backbone, str) else "custom"
-    layout = "embeddings" if model.n_layers and name != "scratch" else _layout(features)
-    layers = _spread_layers(model.n_layers) if name == "hidden" else ()
+    name, layers = "custom" if isinstance(backbone, nn.Module) else str(backbone), Layers()
+    if reads_states(backbone):
+        name, layers = "hidden", backbone if isinstance(backbone, tuple) else model.hidden_layers
+    layout = model.layout or layout_of(features.inputs)
+    layout = "embeddings" if model.offers_embeddings and name != "scratch" else layout
     with torch.no_grad():
         embedding_width = model.embed(few).shape[2] if layout == "embeddings" else 0
         backbone_width = (
@@ -95,27 +115,22 @@ def draw_blueprint(oracle: Oracle, backbone: str | nn.Module, features: Features
         layers=layers,
         shapes=() if model.embedding else tuple(tuple(x.shape[1:]) for x in features.inputs),
         embedding_width=embedding_width,
-        backbone_width=backbone_width
-        if isinstance(backbone, str)
-        else measure_width(backbone, few),
+        backbone_width=measure_width(backbone, few)
+        if isinstance(backbone, nn.Module)
+        else backbone_width,
     )
 
 
-def _spread_layers(n_layers: int) -> tuple[int, ...]:
-    """The embeddings, and four layers from half way up to the top."""
-    return tuple(sorted({0, *(max(round(n_layers * sixths / 6), 1) for sixths in (3, 4, 5, 6))}))
-
-
-def _layout(features: Features) -> str:
-    first = features.inputs[0]
-    if is_id_sequence(features.inputs):
-        return "ids"
-    if len(features.inputs) > 1 or not first.is_floating_point():
-        return "table"
-    if first.dim() == 4:
-        # A channels-last image has more "channels" than columns, and is no image to a convolution.
-        return "image" if first.shape[1] <= max(first.shape[3], 4) else "table"
-    return "series" if first.dim() == 3 else "table"
+def _layer_names(model: ExplainedModel, backbone: object) -> tuple[str, ...]:
+    names = tuple(backbone) if isinstance(backbone, list | tuple) else (backbone,)
+    if not names or not all(isinstance(name, str) for name in names) or model.root is None:
+        raise ValueError(
+            f"backbone must be one of {BACKBONES}, a torch module, or the names of layers of a "
+            f"model that is a torch module; got {backbone!r:.80}."
+        )
+    for name in names:
+        find_layer(model.root, name)
+    return names
 
 
 def _statistics(layout: str, features: Features) -> dict[str, Tensor]:
@@ -124,6 +139,8 @@ def _statistics(layout: str, features: Features) -> dict[str, Tensor]:
         return {}
     if layout == "ids":
         return {"ids.0": first.long().unique().cpu()}
+    if layout == "frame":
+        return cell_statistics(first)
     if layout != "table":
         return {"moments.0": moments(first, (0, 1) if layout == "series" else (0, 2, 3))}
     return dict(

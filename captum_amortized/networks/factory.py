@@ -23,6 +23,7 @@ from captum_amortized.networks.encoders import (
 from captum_amortized.networks.heads import MaskedPredictor, MaskProbe, Scorer
 from captum_amortized.networks.interface import Backbone, SelectionReader
 from captum_amortized.networks.pretrained import FineTunedEncoder, FrozenEncoder, encoder_of
+from captum_amortized.networks.states import StateBackbone
 from captum_amortized.networks.statistics import Vocabulary
 from captum_amortized.networks.tokens import TokenVectors
 
@@ -99,10 +100,13 @@ class NetworkFactory:
         if self._custom is not None and not light:
             return CustomBackbone(self._custom, plan.backbone_width)
         if plan.layers and not light:
-            states = sequences.FrozenVectors(plan.backbone_width, contextual=True)
-            return sequences.SequenceBackbone(states)
-        if plan.layout == "table":
-            return tables.TableBackbone(tables.Columns(plan.shapes, plan.statistics))
+            if plan.layout == "embeddings":
+                states = sequences.FrozenVectors(plan.backbone_width, contextual=True)
+                return sequences.SequenceBackbone(states)
+            own = images.Places() if plan.layout == "image" else self.backbone(light=True)
+            return StateBackbone(plan.backbone_width, own)
+        if plan.layout in ("table", "frame"):
+            return tables.TableBackbone(self._columns())
         if plan.layout == "series":
             return series.SeriesBackbone(plan.shapes[0], plan.statistics["moments.0"])
         if plan.layout == "image":
@@ -118,7 +122,7 @@ class NetworkFactory:
         model, table = self._model, self._model.embedding
         if is_hugging_face(self._custom):
             table = encoder_of(self._custom).get_input_embeddings()
-        elif table is None or (model.n_layers and self._blueprint.layout == "ids"):
+        elif table is None or (model.offers_embeddings and self._blueprint.layout == "ids"):
             known = Vocabulary(self._blueprint.statistics["ids.0"], sequences.LearnedVectors.width)
             return TokenVectors(known, learned=True, is_the_models=False)
         return TokenVectors(
@@ -145,13 +149,19 @@ class NetworkFactory:
 
     def _reader(self) -> SelectionReader:
         plan = self._blueprint
-        if plan.layout == "table":
-            return tables.TableReader(tables.Columns(plan.shapes, plan.statistics))
+        if plan.layout in ("table", "frame"):
+            return tables.TableReader(self._columns())
         if plan.layout == "series":
             return series.SeriesReader(plan.shapes[0], plan.statistics["moments.0"])
         if plan.layout == "image":
             return images.ImageReader(plan.shapes[0], plan.statistics["moments.0"])
         return sequences.SequenceReader(self._context_free_vectors())
+
+    def _columns(self) -> tables.Columns | tables.Cells:
+        plan = self._blueprint
+        if plan.layout == "frame":
+            return tables.Cells(plan.statistics)
+        return tables.Columns(plan.shapes, plan.statistics)
 
     def _context_free_vectors(self) -> sequences.FrozenVectors | sequences.LearnedVectors:
         plan = self._blueprint

@@ -69,6 +69,25 @@ class ImageBackbone(Backbone):
         return F.gelu(self.mix(torch.cat([context, own], dim=2)))
 
 
+class Places(Backbone):
+    """Where each feature lies, for an explainer that reads its contents in the model's states."""
+
+    width = 16
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.Linear(2, self.width)
+
+    def forward(self, batch: Batch) -> Tensor:
+        groups = batch.features.groups[0]
+        step = -(-max(groups.shape[2:]) // _LARGEST_MAP)
+        groups = groups[:, :, ::step, ::step]
+        sides = (torch.linspace(-2, 2, n, device=groups.device) for n in groups.shape[2:])
+        places = torch.stack(torch.meshgrid(*sides, indexing="ij"), dim=2).expand(*groups.shape, 2)
+        centres = pool_groups((places,), (groups,), batch.valid.shape[1])
+        return F.gelu(self.project(centres)).expand(len(batch), -1, -1)
+
+
 class ImageReader(SelectionReader):
     """Convolutions and a linear template, over how the kept pixels differ from their baselines."""
 

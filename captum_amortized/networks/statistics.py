@@ -2,8 +2,12 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
+from captum_amortized.features.columns import MISSING
 from captum_amortized.features.core import Features, Tensors
+
+_MOST_COMMON, _FEWEST_FOR_A_BIN, _N_QUANTILES = 100, 5, 16
 
 
 class Vocabulary(nn.Module):
@@ -43,6 +47,28 @@ def moments(values: Tensor, dims: tuple[int, ...]) -> Tensor:
     deviation, mean = torch.std_mean(values.float(), dim=dims, correction=0, keepdim=True)
     constant = deviation <= 1e-6 * mean.abs()
     return torch.stack([mean, deviation.masked_fill(constant, 1.0)]).cpu()
+
+
+def cell_statistics(cells: Tensor) -> dict[str, Tensor]:
+    """For each column of encoded rows, the moments of its values, and edges that cut it into bins.
+
+    A gap and each common value have a bin to themselves, so categories need no telling apart.
+    """
+    described, edges = [], []
+    for column in cells.cpu().double().T:
+        known = column[column != MISSING].sort().values
+        known = known if len(known) else column.new_zeros(1)
+        values, counts = known.unique(return_counts=True)
+        order = counts.argsort(descending=True, stable=True)[:_MOST_COMMON]
+        common = values[order[counts[order] >= _FEWEST_FOR_A_BIN]]
+        quantiles = known[torch.arange(1, _N_QUANTILES) * len(known) // _N_QUANTILES]
+        above = common.nextafter(known.new_tensor(torch.inf))
+        edges.append(
+            torch.cat([known.new_tensor([MISSING / 2]), quantiles, common, above]).unique()
+        )
+        described.append(moments(known[:, None], (0,)))
+    padded = pad_sequence(edges, batch_first=True, padding_value=torch.inf)
+    return {"moments.0": torch.cat(described, dim=2), "edges.0": padded}
 
 
 def column_codes(ids: Tensor) -> Tensor:

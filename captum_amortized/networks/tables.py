@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from captum_amortized.features.columns import MISSING
 from captum_amortized.features.core import Features
 from captum_amortized.models.batch import Batch
 from captum_amortized.networks.interface import Backbone, SelectionReader
@@ -47,6 +48,33 @@ class Columns(nn.Module):
         return columns
 
 
+class Cells(nn.Module):
+    """A ``TableModel``'s rows as ``(B, n, H)`` vectors: each cell's value, and its bin's embedding.
+
+    A removed cell is all zeros.
+    """
+
+    edges: Tensor
+
+    def __init__(self, statistics: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.register_buffer("edges", statistics["edges.0"], persistent=False)
+        self.standardize = Standardize(statistics["moments.0"])
+        self.embed = nn.Embedding(self.edges.numel() + len(self.edges), _CATEGORY)
+        self.sizes, self.depths = [len(self.edges)], [1 + _CATEGORY]
+        self.width = self.sizes[0] * self.depths[0]
+        with torch.no_grad():
+            self.embed.weight.mul_(0.01)
+
+    def forward(self, features: Features, keep: Tensor | None = None) -> list[Tensor]:
+        cells, (n_columns, n_edges) = features.inputs[0].double(), self.edges.shape
+        bins = torch.searchsorted(self.edges, cells.T.contiguous(), right=True).T
+        firsts = torch.arange(n_columns, device=bins.device) * (n_edges + 1)
+        numbers = self.standardize(cells).asinh().masked_fill(cells == MISSING, 0)
+        vectors = torch.cat([numbers[..., None], 10 * self.embed(firsts + bins)], dim=2)
+        return [vectors if keep is None else vectors * features.spread(keep)[0][..., None]]
+
+
 def _trunk(in_width: int) -> nn.Module:
     return nn.Sequential(
         nn.Linear(in_width, _TRUNK), nn.GELU(), nn.Linear(_TRUNK, _TRUNK), nn.GELU()
@@ -66,7 +94,7 @@ class TableBackbone(Backbone):
 
     width = 64
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns | Cells) -> None:
         super().__init__()
         self.columns = columns
         self.trunk = _trunk(columns.width)
@@ -92,7 +120,7 @@ class TableReader(SelectionReader):
 
     width = _TRUNK
 
-    def __init__(self, columns: Columns) -> None:
+    def __init__(self, columns: Columns | Cells) -> None:
         super().__init__()
         self.columns = columns
         self.trunk = _trunk(columns.width)

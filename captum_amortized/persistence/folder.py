@@ -1,19 +1,23 @@
 """A folder of JSON settings, safetensors weights and a card, which is replaced all at once.
 
 The weights' file is named after its contents, and the settings name that file. Replacing the
-settings is therefore the one step at which a new save takes over from an old one.
+settings is therefore the one step at which a new save takes over from an old one. The weights in
+turn hold a checksum of the settings, so neither can be changed unnoticed.
 """
 
 import hashlib
 import json
 import os
 import re
-import uuid
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from torch import Tensor
+
+from captum_amortized.files.limits import parse_json
+from captum_amortized.files.writing import replace_files
 
 FORMAT_VERSION = 1
 SETTINGS_FILE = "explainer.json"
@@ -22,32 +26,50 @@ _FORMAT = "captum_amortized"
 _CARD_FILE = "README.md"
 _CARD_MARK = f"library_name: {_FORMAT}\n"
 _WEIGHTS_FILE = re.compile(r"explainer-([0-9a-f]{16})\.safetensors")
+_WEIGHTS_PATTERN = "explainer-*.safetensors"
+_SEAL = "checksum/settings"
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def write_folder(
     folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], card: str
 ) -> None:
     """Save into ``folder``, touching no file that an earlier save did not write."""
+    header = {"format": _FORMAT, "format_version": FORMAT_VERSION}
     copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
-    weights = safetensors.torch.save(copies)
+    weights = safetensors.torch.save(copies | {_SEAL: _seal(header | settings)})
     weights_name = f"explainer-{_digest(weights)}.safetensors"
-    header = {"format": _FORMAT, "format_version": FORMAT_VERSION, "weights": weights_name}
-    document = json.dumps(header | settings, indent=2) + "\n"
+    document = json.dumps(header | {"weights": weights_name} | settings, indent=2) + "\n"
+    contents = {folder / weights_name: weights, folder / SETTINGS_FILE: document.encode()}
 
-    folder.mkdir(parents=True, exist_ok=True)
-    earlier = _read_settings(folder).get("weights") if (folder / SETTINGS_FILE).exists() else None
-    _replace(folder / weights_name, weights)
-    try:
-        _replace(folder / SETTINGS_FILE, document.encode())
-    except OSError:
-        if earlier != weights_name:
-            (folder / weights_name).unlink()
-        raise
-    if earlier != weights_name and _WEIGHTS_FILE.fullmatch(str(earlier)):
-        (folder / str(earlier)).unlink(missing_ok=True)
+    earlier = check_writable(folder)
     card_path = folder / _CARD_FILE
     if not card_path.exists() or _CARD_MARK.encode() in card_path.read_bytes():
-        _replace(card_path, f"---\n{_CARD_MARK}---\n\n{card}".encode())
+        contents[card_path] = f"---\n{_CARD_MARK}---\n\n{card}".encode(errors="backslashreplace")
+    replace_files(contents)
+    if earlier != weights_name and _WEIGHTS_FILE.fullmatch(earlier):
+        (folder / earlier).unlink(missing_ok=True)
+
+
+def check_writable(folder: Path) -> str:
+    """Make the folder. Its settings must be those of an earlier save, whose weights are named."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return str(_read_settings(folder).get("weights")) if (folder / SETTINGS_FILE).exists() else ""
+
+
+def locate(source: str | os.PathLike[str]) -> Path:
+    """The folder itself, or for an ``owner/name`` that is no path, a download from the Hub."""
+    folder = Path(source)
+    if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or folder.parent.exists():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(source, allow_patterns=[SETTINGS_FILE, _WEIGHTS_PATTERN]))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"{source} is no folder, and could not be fetched from the Hugging Face Hub: {error}"
+        ) from error
 
 
 def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -71,15 +93,21 @@ def read_folder(folder: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise FileNotFoundError(f"{path} is missing; {SETTINGS_FILE} names it as the weights.")
     if _digest(weights := path.read_bytes()) != named[1]:
         raise ValueError(f"{path} is damaged: its contents do not match the checksum in its name.")
-    return settings, safetensors.torch.load(weights)
+    try:
+        tensors = safetensors.torch.load(weights)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} holds no safetensors: {error}") from None
+    if _SEAL not in tensors or tensors[_SEAL].tolist() != _seal(settings).tolist():
+        raise ValueError(
+            f"{folder / SETTINGS_FILE} is damaged or was edited: it does not match the checksum "
+            f"in {path.name}."
+        )
+    return settings, tensors
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
     path = folder / SETTINGS_FILE
-    try:
-        settings = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    settings = parse_json(path.read_bytes(), path)
     if not isinstance(settings, dict) or settings.get("format") != _FORMAT:
         raise ValueError(f"{path} was not written by captum_amortized.")
     return settings
@@ -89,13 +117,8 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _replace(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def _seal(settings: dict[str, Any]) -> Tensor:
+    """A checksum of the settings' values, which a change of layout or line ends leaves alone."""
+    values = {key: x for key, x in json.loads(json.dumps(settings)).items() if key != "weights"}
+    checksum = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).digest()
+    return torch.tensor(list(checksum), dtype=torch.uint8)

@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,8 +18,8 @@ from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.networks.blueprint import Blueprint
-from captum_amortized.persistence.folder import SETTINGS_FILE, read_folder, write_folder
+from captum_amortized.networks.blueprint import BackboneChoice, Blueprint
+from captum_amortized.persistence.folder import SETTINGS_FILE, locate, read_folder, write_folder
 from captum_amortized.report.report import Report
 from captum_amortized.schemas.factory import restore_model, restore_schema
 from captum_amortized.state import Fingerprint, FittedState
@@ -31,20 +32,23 @@ _NOT_SETTINGS = ("self", "forward_func", "tokenizer", "backbone")
 
 def keywords_of(explainer: object) -> dict[str, Any]:
     """An explainer's constructor keywords, each read from the attribute of the same name."""
-    keywords = {}
-    for cls in type(explainer).__mro__[:-1]:
+    names = list(_keyword_names(type(explainer)))
+    if lacking := [name for name in names if not hasattr(explainer, name)]:
+        raise TypeError(
+            f"{type(explainer).__name__} must keep its keyword {lacking[0]!r} in an attribute "
+            "of that name, so that it can be saved."
+        )
+    return {name: getattr(explainer, name) for name in names}
+
+
+def _keyword_names(method: type) -> Iterator[str]:
+    for cls in method.__mro__[:-1]:
         parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
         for parameter in parameters:
             if parameter.name not in _NOT_SETTINGS and parameter.default is not parameter.empty:
-                if not hasattr(explainer, parameter.name):
-                    raise TypeError(
-                        f"{cls.__name__} must keep its keyword {parameter.name!r} in an attribute "
-                        "of that name, so that it can be saved."
-                    )
-                keywords[parameter.name] = getattr(explainer, parameter.name)
+                yield parameter.name
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
             break
-    return keywords
 
 
 def save(
@@ -109,13 +113,13 @@ def _is_ours(cls: type) -> bool:
 class SavedExplainer:
     """A folder's contents, not yet tied to a model."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._settings, self._tensors = read_folder(folder)
+    def __init__(self, source: str | PathLike[str]) -> None:
+        self.folder = locate(source)
+        self._settings, self._tensors = read_folder(self.folder)
         with self._reading():
             self.method: str = self._settings["method"]
             self.built_in: bool = self._settings["built_in"]
-            self.keywords = dict(self._settings["keywords"])
+            self._keywords = dict(self._settings["keywords"])
             self.lost_keywords = tuple(self._settings.get("lost_keywords", ()))
             lexicon = self._settings.get("lexicon")
             self.start = Start(
@@ -125,6 +129,7 @@ class SavedExplainer:
                 OutputSpace(**_with_tuples(self._settings["outputs"])),
                 self._part("networks"),
                 lexicon and Lexicon.load(lexicon, self._part("lexicon")),
+                (dict(self._settings["schema"]), self._part("schema")),
             )
 
     def find_class(self, asked: type[T]) -> type[T]:
@@ -140,16 +145,24 @@ class SavedExplainer:
             f"{self.method}.from_pretrained(), not with {asked.__name__}'s."
         )
 
-    def backbone(self, given: nn.Module | None) -> str | nn.Module:
-        """The constructor's ``backbone``: the saved name, or the user's module again."""
-        name = self.start.blueprint.backbone
+    def backbone(self, given: nn.Module | None) -> BackboneChoice:
+        """The constructor's ``backbone``: the saved name or layers, or the user's module again."""
+        name, layers = self.start.blueprint.backbone, self.start.blueprint.layers
         if (name == "custom") != isinstance(given, nn.Module):
             raise ValueError(
                 f"{self.folder} was fitted with your own module; pass one like it as backbone=."
                 if name == "custom"
                 else f"{self.folder} was fitted with backbone={name!r}, and takes no other."
             )
-        return name if given is None else given
+        names = tuple(layer for layer in layers if isinstance(layer, str))
+        return (names or name) if given is None else given
+
+    def keywords_for(self, cls: type) -> dict[str, Any]:
+        """The saved keywords, all of which the class must take."""
+        with self._reading():
+            if unknown := set(self._keywords) - set(_keyword_names(cls)):
+                raise KeyError(*unknown)
+        return self._keywords
 
     def model_arguments(self, forward_func: Any, tokenizer: Any) -> dict[str, Any]:
         """The constructor's model, wrapped by the saved rule for features and removal."""
@@ -164,13 +177,13 @@ class SavedExplainer:
             given = lexicon.tokenizer if lexicon.is_given else None
             return {"forward_func": None, "tokenizer": given}
         with self._reading((KeyError,)):
-            model = restore_model(self._settings["schema"], forward_func, tokenizer)
+            model = restore_model(self.start.schema, forward_func, tokenizer)
         return {"forward_func": model.forward_func}
 
     def state_for(self, model: ExplainedModel) -> FittedState:
         """The saved state around ``model``. Its networks are still to be built."""
         with self._reading():
-            schema = restore_schema(model, (self._settings["schema"], self._part("schema")))
+            schema = restore_schema(model, self.start.schema)
             fingerprint = None
             if (known := self._settings["fingerprint"]) is not None:
                 probes = (known["probes"], self._part("probes"))

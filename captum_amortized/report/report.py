@@ -12,6 +12,7 @@ from captum_amortized.features.ranking import describe_k
 
 _MOST_CLASSES_SHOWN = 12
 _PEER_QUERIES = 200
+_FIGURES = ("sufficiency", "comprehensiveness")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +50,8 @@ class Report(Quality):
         n_trained: How many of them the explainer was trained on; 0 for ``evaluate``.
         n_truncated: How many of those read were cut to fit the model.
         warnings: Reasons for distrust.
+        unfinished: Whether the fit was interrupted or failed. If it could not be measured either,
+            ``n_examples`` is 0 and the figures are NaN.
         agreement: For a method that predicts too, the share of its decisions that are right.
         agrees_with: What they were compared with: ``"model"`` or ``"labels"``.
         mask_accuracy: How often a probe tells the predicted class from the positions of the top
@@ -71,6 +74,7 @@ class Report(Quality):
     n_trained: int = 0
     n_truncated: int = 0
     warnings: tuple[str, ...] = ()
+    unfinished: bool = False
     agreement: float | None = None
     agrees_with: str | None = None
     mask_accuracy: float | None = None
@@ -94,7 +98,7 @@ class Report(Quality):
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, ready for JSON."""
-        return asdict(self)
+        return asdict(self) | ({} if self.n_examples else dict.fromkeys(_FIGURES))
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
@@ -105,9 +109,12 @@ class Report(Quality):
             "rare_classes": tuple(values["rare_classes"]),
             "warnings": tuple(values["warnings"]),
         }
+        rebuilt |= {} if values["n_examples"] else dict.fromkeys(_FIGURES, math.nan)
         return cls(**values | rebuilt)
 
     def __repr__(self) -> str:
+        if not self.n_examples:
+            return textwrap.fill(" ".join([f"{self.method}.", *self.warnings]), 88)
         source = "held-out " if self.n_trained else ""
         lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {describe_k(self.k)}", ""]
         lines += [*self._table(), "", f"Model outputs: {self.output}."]

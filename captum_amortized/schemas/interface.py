@@ -11,6 +11,7 @@ from torch import Tensor
 
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_args
 from captum_amortized.features.core import Features, Tensors
+from captum_amortized.features.documents import Window
 
 #: What goes into the saved settings, and what into the saved tensors.
 Saved = tuple[dict[str, Any], dict[str, Tensor]]
@@ -43,11 +44,13 @@ class Chunk:
         features: Their features.
         describe: From a row to the fields of its ``Explanation`` that say what was explained.
         truncated: For each row, whether the model reads only a part of it.
+        draw: From a row and its ``(d,)`` scores to the fields from which it is drawn.
     """
 
     features: Features
     describe: Callable[[int], dict[str, Any]]
     truncated: Tensor
+    draw: Callable[[int, Tensor], dict[str, Any]] = lambda _row, _scores: {}
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,10 @@ class Schema(ABC):
     @abstractmethod
     def save(self) -> Saved:
         """All that is needed to rebuild this schema."""
+
+    def windows(self, text: object) -> list[Window]:
+        """The parts in which the model can read the whole of an input that would be truncated."""
+        raise NotImplementedError("Only texts are truncated.")
 
     def advice(self, sample: Features) -> str | None:
         """A warning, if these inputs suggest that the features are badly chosen."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from itertools import compress
 from math import prod
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,9 @@ from captum_amortized.features.sources import (
     iter_tensor_batches,
     open_tensors,
 )
-from captum_amortized.features.tensors import group_elements, tensor_features
+from captum_amortized.features.tensors import group_elements, layout_of, tensor_features
 from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.schemas.drawing import Drawing
 from captum_amortized.schemas.interface import Chunk, Context, Corpus, Saved, Schema
 
 _N_PROBES = 8
@@ -40,6 +41,8 @@ class TensorSchema(Schema):
         columns: The columns of the data frame that the explainer was fitted on, if it was.
     """
 
+    kind: ClassVar[str] = "tensor"
+
     model: ExplainedModel
     shapes: tuple[tuple[int, ...], ...]
     floating: tuple[bool, ...]
@@ -53,12 +56,13 @@ class TensorSchema(Schema):
         cls, model: ExplainedModel, inputs: object, context: Context, names: Sequence[str] | None
     ) -> tuple["TensorSchema", Corpus]:
         """The schema of the inputs given to ``fit``, and those inputs."""
-        rows = _open(model, inputs, context)
+        rows = cls._open(model, inputs, context)
         first = rows.load(torch.tensor([0]))
-        baselines = format_baselines(context.baselines, first, rows.size)
-        groups = group_elements(context.feature_mask, first, rows.size)
+        given, mask = model.with_defaults(first, context.baselines, context.feature_mask)
+        baselines = format_baselines(given, first, rows.size)
+        groups = group_elements(mask, first, rows.size)
         if names is None and context.feature_mask is None:
-            names = rows.column_names
+            names = cls._default_names(rows, groups)
         shared_groups = _shared_row(groups)
         schema = cls(
             model,
@@ -92,14 +96,14 @@ class TensorSchema(Schema):
             for name in ("baselines", "groups")
             for i, x in enumerate(getattr(self, name) or ())
         }
-        return {"kind": "tensor", **settings}, tensors
+        return {"kind": self.kind, **settings}, tensors
 
     def features(self, inputs: Tensors, context: Context) -> Features:
         baselines, groups = self._resolve(inputs, context, len(inputs[0]))
         return tensor_features(inputs, baselines, groups, context.additional_forward_args)
 
     def corpus(self, inputs: object, context: Context) -> Corpus:
-        return self._corpus(_open(self.model, inputs, context), context)
+        return self._corpus(self._open(self.model, inputs, context), context)
 
     def portions(self, inputs: object, context: Context, size: int) -> Iterator[Corpus]:
         size = max(min(size, _NUMBERS_PER_CHUNK // sum(map(prod, self.shapes))), 1)
@@ -110,7 +114,7 @@ class TensorSchema(Schema):
                 "Pass its dataset instead."
             )
         if is_stream(inputs):
-            batches = iter_tensor_batches(inputs, len(self.shapes), self.model.dtype, size)
+            batches = self._batches(inputs, size)
             return (self._prepared(self.features(format_inputs(x), context)) for x in batches)
         corpus = self.corpus(inputs, context)
         return map(corpus.take, torch.arange(corpus.size).split(size))
@@ -130,6 +134,21 @@ class TensorSchema(Schema):
         inputs = tuple(tensors[f"inputs.{i}"] for i in range(len(self.shapes)))
         args = tuple(tensors.get(f"args.{i}", x) for i, x in enumerate(settings["args"]))
         return self.model.features(inputs, inputs, args, None)
+
+    @classmethod
+    def _open(cls, model: ExplainedModel, inputs: Any, context: Context) -> TensorRows:
+        args, _ = format_args(context.additional_forward_args, 0)
+        return open_tensors(inputs, model.n_inputs(len(args)), model.dtype)
+
+    @classmethod
+    def _default_names(cls, rows: TensorRows, groups: Tensors) -> Sequence[str] | None:
+        return rows.column_names
+
+    def _batches(self, stream: Any, size: int) -> Iterator[Tensors]:
+        return iter_tensor_batches(stream, len(self.shapes), self.model.dtype, size)
+
+    def _as_seen(self, image: Tensor) -> Tensor:
+        return image
 
     def _corpus(self, rows: TensorRows, context: Context) -> Corpus:
         if None not in (rows.column_names, self.columns) and rows.column_names != self.columns:
@@ -188,18 +207,21 @@ class TensorSchema(Schema):
         )
 
     def _chunk(self, features: Features) -> Chunk:
-        names = self.names or tuple(f"feature {i}" for i in range(features.valid.shape[1]))
-        valid = features.valid.cpu()
+        names, valid = self.names or _numbered(features), features.valid.cpu()
 
         def describe(row: int) -> dict[str, Any]:
             return {"features": tuple(compress(names, valid[row].tolist()))}
 
-        return Chunk(features, describe, torch.zeros(len(features), dtype=torch.bool))
+        draw = Drawing(features, self._as_seen)
+        return Chunk(features, describe, torch.zeros(len(features), dtype=torch.bool), draw)
 
 
-def _open(model: ExplainedModel, inputs: object, context: Context) -> TensorRows:
-    args, _ = format_args(context.additional_forward_args, 0)
-    return open_tensors(inputs, model.n_inputs(len(args)), model.dtype)
+def _numbered(features: Features) -> tuple[str, ...]:
+    groups, count = features.groups[0], features.valid.shape[1]
+    if layout_of(features.inputs) == "series" and groups.numel() == count:
+        places = (divmod(i, groups.shape[2]) for i in groups.flatten().argsort().tolist())
+        return tuple(f"step {step}, channel {channel}" for step, channel in places)
+    return tuple(f"feature {i}" for i in range(count))
 
 
 def _has_rows(context: Context, loader: DataLoader[Any]) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from captum_amortized.features.arguments import TensorOrTuple
 from captum_amortized.features.core import Features, Tensors
+from captum_amortized.features.documents import Window, cut_into_windows
 from captum_amortized.features.encoding import Text
 from captum_amortized.features.sources import chunks, iter_texts, read_texts
 from captum_amortized.features.text import batch_features, foreign_granularity
@@ -76,6 +77,9 @@ class TextSchema(Schema):
             "max_length": rule.max_length,
         }
         return {"kind": "text", **settings}, {}
+
+    def windows(self, text: Any) -> list[Window]:
+        return cut_into_windows(self._encoder, text)
 
     def advice(self, sample: Features) -> str | None:
         if sample.valid.sum(dim=1).float().mean() >= 1.5:

@@ -1,6 +1,6 @@
 """The model's answers about the training examples, asked for once and replayed every epoch."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,10 +8,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.batch import Batch
+from captum_amortized.models.interface import Layers
 from captum_amortized.models.oracle import Oracle, batch_budget, cut_batches
 from captum_amortized.training.budget import CACHE_BYTES
 
@@ -29,7 +29,7 @@ class Reading:
     states: list[Tensor]
 
     @classmethod
-    def of(cls, features: Features, oracle: Oracle, layers: Sequence[int]) -> "Reading":
+    def of(cls, features: Features, oracle: Oracle, layers: Layers) -> "Reading":
         """Run the model once on every example."""
         if not layers:
             return cls(oracle.predict(features), [])
@@ -70,7 +70,7 @@ class QueryCache:
         reading: Reading,
         labels: Tensor | None,
         oracle: Oracle,
-        layers: Sequence[int],
+        layers: Layers,
     ) -> None:
         self.features, self.reading, self._labels = features, reading, labels
         self._oracle, self._layers = oracle, layers
@@ -87,6 +87,20 @@ class QueryCache:
 
     def __len__(self) -> int:
         return len(self.features)
+
+    @property
+    def examples(self) -> tuple[object, ...]:
+        """All that tells these examples from others."""
+        return vars(self.features), self._labels, self._masks
+
+    def later_queries(self) -> tuple[Tensor, Tensor, int, float]:
+        """What training adds to: the masks, their answers, and the count of queries and tokens."""
+        return self._masks, self._masked_outputs, self._oracle.queries, self._oracle.tokens
+
+    def restore(self, masks: Tensor, answers: Tensor, queries: int, tokens: float) -> None:
+        """Go on from those."""
+        self._masks, self._masked_outputs = (x.to(self.features.device) for x in (masks, answers))
+        self._oracle.queries, self._oracle.tokens = queries, tokens
 
     def plan_batches(self, size: int, *, shuffle: bool = False) -> list[Tensor]:
         """Rows in batches of like length: at most ``size`` each, and fewer where they are long."""
@@ -109,7 +123,7 @@ class QueryCache:
         reading = self.reading.take(rows)
         batch.outputs = reading.outputs.to(self._device)
         if reading.states:
-            batch.states = pad_sequence(reading.states, batch_first=True).to(self._device).float()
+            batch.states = _in_place(reading.states, batch.valid)
         batch.masks = self._masks[rows, :, : batch.valid.shape[1]].to(self._device)
         batch.masked_outputs = self._masked_outputs[rows].to(self._device)
         if self._empty_outputs is not None:
@@ -137,7 +151,7 @@ class QueryCache:
                 if self._room >= 0:
                     self._vectors[key, rows[i]] = vectors
         known = [vectors for vectors in found.values() if vectors is not None]
-        return pad_sequence(known, batch_first=True).to(self._device).float()
+        return _in_place(known, part.valid)
 
     def with_lessons(self, scores: Tensor, classes: Tensor) -> "QueryCache":
         """The first ``n`` examples, with their ``(n, m, d)`` scores for ``(n, m)`` classes."""
@@ -177,6 +191,13 @@ class QueryCache:
             answers[rows, new] = self._oracle.predict(self.features, asked[rows, new], rows)
         self._masks = asked[:, 2:]
         self._masked_outputs = answers[torch.arange(len(self))[:, None], first][:, 2:]
+
+
+def _in_place(vectors: list[Tensor], valid: Tensor) -> Tensor:
+    """``(B, d, H)``, from each example's vectors for the features that it has."""
+    padded = vectors[0].new_zeros(*valid.shape, vectors[0].shape[1])
+    padded[valid.cpu()] = torch.cat(vectors)
+    return padded.to(valid.device).float()
 
 
 def _first_occurrences(masks: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from captum_amortized.features.arguments import check_finite
 from captum_amortized.features.core import Features
+from captum_amortized.models.interface import Layers
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.schemas.interface import Corpus
 from captum_amortized.team import Team
@@ -91,7 +92,7 @@ def format_labels(labels: Any, size: int) -> Tensor | None:
 
 
 def read_across_classes(
-    pool: Examples, oracle: Oracle, layers: tuple[int, ...], queries: int, masks_each: int
+    pool: Examples, oracle: Oracle, layers: Layers, queries: int, masks_each: int
 ) -> tuple[Examples, Reading]:
     """Read as many examples as ``queries`` pays for, leaving ``masks_each`` more for each.
 

@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from captum_amortized.models.oracle import Oracle, run_model
-from captum_amortized.models.outputs import OutputSpace
+from captum_amortized.models.oracle import Oracle
 from captum_amortized.networks.blueprint import draw_blueprint
 from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE, removal_drop
+from captum_amortized.report.report import Report
 from captum_amortized.report.word_list import WordList, has_words
 from captum_amortized.state import Fingerprint, FittedState
-from captum_amortized.team import Team
 from captum_amortized.training import preflight
 from captum_amortized.training.budget import Budget
 from captum_amortized.training.cache import QueryCache, Reading
@@ -21,8 +20,9 @@ from captum_amortized.training.examples import Examples, read_across_classes, sh
 from captum_amortized.training.lessons import try_lesson
 from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Method, build_networks
-from captum_amortized.training.measuring import measure_cached, with_total_counts
+from captum_amortized.training.measuring import measure_cached, unmeasured, with_total_counts
 from captum_amortized.training.querying import ask_masks, ask_teacher, counting
+from captum_amortized.training.rescue import Rescue
 from captum_amortized.training.stages import train_stages
 from captum_amortized.training.windows import in_windows
 
@@ -48,9 +48,9 @@ class _Plan:
 
 def fit(method: Method, material: Material, schedule: Schedule, max_queries: int | None) -> None:
     """Give ``method`` a trained state, with its report."""
-    started, team = time.perf_counter(), schedule.team
+    started, team, rescue = time.perf_counter(), schedule.team, Rescue(schedule.team)
     with team.sharing_errors():
-        plan = _prepare(method, material, max_queries, team)
+        plan = _prepare(method, material, max_queries, schedule)
         state, budget, reported = plan.state, plan.budget, plan.reported
         # Read before training, so that a fault on these inputs does not wait until the end.
         oracle, layers, features = state.oracle, state.blueprint.layers, reported.features
@@ -62,14 +62,20 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
         truncated, cache, held = _fill_caches(method, plan, schedule, limit)
         rounds = ask_masks(method.recipe().queries, oracle, budget, schedule, cache, held, limit)
 
-    train_stages(method, state, cache, held, schedule, rounds, budget.max_queries * team.size)
+    with rescue.holding_back():
+        total = budget.max_queries * team.size
+        train_stages(method, state, cache, held, schedule, rescue.note_progress, rounds, total)
 
-    with team.sharing_errors(), counting(oracle, "Measuring", judging, schedule):
-        report = measure_cached(method, oracle, exam, schedule)
-        is_affordable = oracle.queries + len(features) <= budget.max_queries
-        # A list that is made from one process's share of the texts would be too easy to beat.
-        if has_words(oracle, features) and is_affordable and team.size == 1:
-            report = replace(report, word_list=_word_list_drop(oracle, cache, exam, report.k))
+    def judge() -> Report:
+        with team.sharing_errors(), counting(oracle, "Measuring", judging, schedule):
+            report = measure_cached(method, oracle, exam, schedule)
+            is_affordable = oracle.queries + len(features) <= budget.max_queries
+            # A list that is made from one process's share of the texts would be too easy to beat.
+            if has_words(oracle, features) and is_affordable and team.size == 1:
+                report = replace(report, word_list=_word_list_drop(oracle, cache, exam, report.k))
+        return report
+
+    report, oracle.journal = rescue.report(judge, unmeasured(method, oracle)), None
     counted = (truncated[: plan.n_distinct], plan.stopping.truncated, reported.truncated)
     report = replace(
         report,
@@ -80,7 +86,7 @@ def fit(method: Method, material: Material, schedule: Schedule, max_queries: int
         n_trained=len(counted[0]),
         n_truncated=int(torch.cat(counted).sum()),
     )
-    state.report = with_total_counts(report, team)
+    rescue.conclude(state, with_total_counts(report, team))
 
 
 def _word_list_drop(oracle: Oracle, trained: QueryCache, exam: QueryCache, k: int | float) -> float:
@@ -90,9 +96,12 @@ def _word_list_drop(oracle: Oracle, trained: QueryCache, exam: QueryCache, k: in
     return removal_drop(oracle, exam.features, logits, scores, k)
 
 
-def _prepare(method: Method, material: Material, max_queries: int | None, team: Team) -> _Plan:
+def _prepare(
+    method: Method, material: Material, max_queries: int | None, schedule: Schedule
+) -> _Plan:
     """Build untrained networks, having found all that can be wrong for a few dozen queries."""
     model, schema, corpus = material.model, material.schema, material.corpus
+    team = schedule.team
     order, n_inputs = shuffled_share(corpus, team)
     examples = Examples.load(corpus, order[:_SAMPLE_SIZE], material.labels)
     whole, recipe = examples.features, method.recipe()
@@ -103,11 +112,10 @@ def _prepare(method: Method, material: Material, max_queries: int | None, team: 
     budget = Budget.plan(model, whole, sample, recipe, max_queries).divided(team)
 
     seen = sample.take(torch.arange(min(len(sample), _N_OUTPUTS_SEEN, budget.max_queries // 10)))
-    raw = torch.cat(team.gather(run_model(model, seen).cpu()))
-    oracle = Oracle(
-        model, OutputSpace.infer(raw, method.output or model.output_kind, model.output_names)
-    )
-    oracle.queries = len(seen)
+    journal = schedule.checkpoint.journal if schedule.checkpoint else None
+    raw = torch.cat(team.gather(preflight.first_outputs(model, seen, journal)))
+    oracle = Oracle(model, model.describe_outputs(raw, method.output))
+    oracle.queries, oracle.journal = len(seen), journal
     preflight.check_keeping_everything(oracle, sample)
     fingerprint = Fingerprint.take(schema, oracle, sample)
 

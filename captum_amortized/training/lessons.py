@@ -12,7 +12,7 @@ from captum_amortized.models.oracle import Oracle, OutOfQueries
 from captum_amortized.training.budget import Price
 from captum_amortized.training.cache import QueryCache
 from captum_amortized.training.examples import Examples
-from captum_amortized.training.randomness import random_state
+from captum_amortized.training.randomness import generator_states, random_state, restore_generators
 from captum_amortized.training.recipe import Lessons
 
 _QUERIES_PER_CALL = 64
@@ -37,7 +37,7 @@ def try_lesson(lessons: Lessons, sample: Examples, oracle: Oracle, most: int) ->
     classes = batch.targets
     queries, tokens, state = oracle.queries, oracle.tokens, random_state()
     with _limited(oracle, queries + most):
-        lessons.teach(batch, classes)
+        _teach(lessons, batch, classes)
         return Price(
             max(oracle.queries - queries, 1), oracle.tokens - tokens, random_state() != state
         )
@@ -67,13 +67,30 @@ def give_lessons(
     with _limited(oracle, limit):
         for rows in torch.arange(len(cache)).split(max(_QUERIES_PER_CALL // price.queries, 1)):
             batch = cache.batch(rows)
-            taught = [lessons.teach(batch, c) for c in classes[rows].T.to(batch.valid.device)]
+            taught = [_teach(lessons, batch, c) for c in classes[rows].T.to(batch.valid.device)]
             scores = torch.stack(taught, dim=1).to(cache.features.device)
             parts.append(F.pad(scores, (0, width - scores.shape[2])))
     if not parts:
         raise ValueError(_TOO_DEAR.format(f"about {price.queries:,}"))
     scores = torch.cat(parts)
     return cache.with_lessons(scores, classes[: len(scores)])
+
+
+def _teach(lessons: Lessons, batch: Batch, classes: Tensor) -> Tensor:
+    """A teacher may call the model by itself, so a journal records its lessons whole."""
+    oracle, queries, tokens = batch.oracle, batch.oracle.queries, batch.oracle.tokens
+    if oracle.journal is None:
+        return lessons.teach(batch, classes)
+
+    def ask() -> tuple[object, ...]:
+        scores = lessons.teach(batch, classes)
+        return scores, oracle.queries - queries, oracle.tokens - tokens, generator_states()
+
+    question = (oracle.journal.method, vars(batch.features), classes, random_state())
+    scores, n_queries, n_tokens, generators = oracle.journal.recall(question, ask)
+    oracle.charge(queries + n_queries - oracle.queries, tokens + n_tokens - oracle.tokens)
+    restore_generators(generators)
+    return torch.as_tensor(scores, device=batch.valid.device)
 
 
 @contextmanager

@@ -2,25 +2,25 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from captum_amortized.models.batch import Batch
 from captum_amortized.models.memory import release_freed_memory
 from captum_amortized.team import Team
 from captum_amortized.training.cache import QueryCache
-from captum_amortized.training.recipe import Phase, Recipe
+from captum_amortized.training.checkpoint import Checkpoint
+from captum_amortized.training.randomness import generator_states, restore_generators
+from captum_amortized.training.recipe import Recipe
+from captum_amortized.training.updating import Updater
 
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
-_WARM_UP_SHARE = 0.03
-_WEIGHT_DECAY = 0.05
-_GRADIENT_NORM = 1.0
+_BAR = "{l_bar}{bar}| {n:.1f}/{total} epochs [{elapsed}<{remaining}{postfix}]"
 
 
 @dataclass(frozen=True)
@@ -32,71 +32,12 @@ class Schedule:
     learning_rate: float | None
     show_progress: bool
     team: Team = field(default_factory=Team)
+    checkpoint: Checkpoint | None = None
 
 
 def batch_share(batch_size: int, team: Team) -> int:
     """One process's examples per update. Batch normalisation needs two."""
     return max(batch_size // team.size, min(batch_size, 2))
-
-
-def _rate(progress: float) -> float:
-    """The share of the peak rate: a brief rise, and a fall along a cosine."""
-    return min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
-
-
-def _lagging_rate(progress: float) -> float:
-    """A rise that takes half of the time and starts very slowly, and the same fall."""
-    return (2 * progress) ** 4 if progress < 0.5 else math.sin(math.pi * progress) ** 2
-
-
-def _trainable(networks: nn.ModuleDict, names: Iterable[str]) -> list[nn.Parameter]:
-    trained = nn.ModuleList(map(networks.get_submodule, names))
-    return [p for p in trained.parameters() if p.requires_grad]
-
-
-def _running_values(networks: nn.ModuleDict) -> list[torch.Tensor]:
-    """The buffers that training may change, as batch normalisation does its means."""
-    saved = networks.state_dict().keys()
-    return [x for name, x in networks.named_buffers() if name in saved and x.is_floating_point()]
-
-
-class _Updater:
-    """One phase with its optimiser."""
-
-    def __init__(self, phase: Phase, networks: nn.ModuleDict, peak_rate: float, team: Team) -> None:
-        if unknown := set(phase.trains) - set(dict(networks.named_modules())):
-            raise ValueError(
-                f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
-            )
-        self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
-        self._team = team
-        self._learning = {name.partition(".")[0] for name in phase.trains}
-        self._parameters = _trainable(networks, phase.trains)
-        leading = _trainable(networks, (x for x in phase.trains if x not in phase.lagging))
-        known = set(leading)  # What a lagging network shares with another does not lag.
-        rates = {_rate: leading, _lagging_rate: [p for p in self._parameters if p not in known]}
-        groups: list[dict[str, Any]] = [{"params": x, "share": f} for f, x in rates.items() if x]
-        self._optimizer = torch.optim.AdamW(
-            groups, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
-        )
-
-    def step(self, batch: Batch) -> None:
-        """Update once. Outside the phase's span, do nothing."""
-        start, stop = self._phase.span
-        if not start <= batch.progress < stop:
-            return
-        for group in self._optimizer.param_groups:
-            group["lr"] = self._peak_rate * group["share"](
-                (batch.progress - start) / (stop - start)
-            )
-        for name, network in self._networks.items():
-            if network.training != (name in self._learning):
-                network.train(not network.training)
-        self._phase.loss(batch).backward(inputs=self._parameters)
-        self._team.average_gradients(self._parameters)
-        nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
 
 
 def train(
@@ -109,8 +50,11 @@ def train(
     validate: Callable[[], float],
     max_checks: int,
     default_steps: int,
+    on_progress: Callable[[], None] = lambda: None,
 ) -> None:
     """Train ``networks``, and leave them in evaluation mode with the weights that validated best.
+
+    They are left so after an error too, with the last sound weights if none were validated.
 
     Args:
         networks: What the recipe's phases train.
@@ -121,59 +65,153 @@ def train(
         validate: The held-out loss of the current weights, which is the same in every process.
         max_checks: How often at most to call ``validate``.
         default_steps: How many updates to aim at, if the user has set no number of epochs.
+        on_progress: Called before it ends, if the weights that it leaves have been trained.
     """
-    team = schedule.team
-    n_batches = max(team.gather(len(cache.plan_batches(schedule.batch_size))))
+    n_batches = max(schedule.team.gather(len(cache.plan_batches(schedule.batch_size))))
     default_epochs = min(max(math.ceil(default_steps / n_batches), _FEWEST_EPOCHS), _MOST_EPOCHS)
     if any(phase.lagging for phase in recipe.phases):
         default_epochs += default_epochs // 2
     epochs = schedule.epochs or default_epochs
-    rate = schedule.learning_rate or recipe.learning_rate
-    updaters = [_Updater(phase, networks, rate, team) for phase in recipe.phases]
-    spacing = 1 / (2 * len(query_rounds) + 2)
-    rounds = [(spacing * i, call) for i, call in enumerate(query_rounds, start=1)]
     starts = (sum(phase.span) / 2 if phase.lagging else phase.span[0] for phase in recipe.phases)
     skipped = int(epochs * max(starts))
     checked = {
         skipped + ((epochs - skipped) * i - 1) // max_checks for i in range(1, max_checks + 1)
     }
-    patience = max(len(checked) // 2, 3)
+    training = _Training(networks, recipe, cache, schedule, query_rounds, epochs)
+    try:
+        training.run(validate, checked)
+    finally:
+        if training.keep_best():
+            on_progress()
 
-    best_loss, best_weights, setbacks = math.inf, None, 0
-    team.average(_running_values(networks))
-    layout = "{l_bar}{bar}| {n:.1f}/{total} epochs [{elapsed}<{remaining}{postfix}]"
-    with tqdm(
-        desc="Training", total=epochs, bar_format=layout, disable=not schedule.show_progress
-    ) as bar:
-        for epoch in range(epochs):
-            batches = cache.plan_batches(schedule.batch_size, shuffle=True)
-            # A process with fewer batches than another repeats some, to keep in step.
-            n_steps = max(team.gather(len(batches)))
-            for i, rows in enumerate(islice(cycle(batches), n_steps)):
-                done = epoch + (i + 0.5) / n_steps
-                while rounds and rounds[0][0] <= done / epochs:
-                    networks.eval()
-                    rounds.pop(0)[1]()
-                batch = cache.batch(rows)
-                batch.progress = done / epochs
-                for updater in updaters:
-                    updater.step(batch)
-                bar.update(done - bar.n)
-            networks.eval()
-            release_freed_memory()
-            team.average(_running_values(networks))
-            if not torch.stack([p.isfinite().all() for p in networks.parameters()]).all():
-                raise FloatingPointError(
-                    f"The loss became NaN in epoch {epoch + 1}. Try a lower learning_rate."
+
+@dataclass
+class _Progress:
+    """How far training has come. Until the first check, the latest sound weights count as best."""
+
+    best_weights: dict[str, Tensor]
+    best_loss: float = math.inf
+    setbacks: int = 0
+    n_epochs: int = 0
+    n_rounds: int = 0
+    is_over: bool = False
+
+
+class _Training:
+    def __init__(
+        self,
+        networks: nn.ModuleDict,
+        recipe: Recipe,
+        cache: QueryCache,
+        schedule: Schedule,
+        query_rounds: Sequence[Callable[[], None]],
+        epochs: int,
+    ) -> None:
+        self._networks, self._cache, self._schedule = networks, cache, schedule
+        self._rounds, self._epochs, self._team = query_rounds, epochs, schedule.team
+        rate = schedule.learning_rate or recipe.learning_rate
+        self._updaters = [Updater(phase, networks, rate, self._team) for phase in recipe.phases]
+        self._team.average(_running_values(networks))
+        self._progress = _Progress(self._copy_of_weights())
+        self._saw_nan: Tensor | bool | None = None  # None before the first update.
+        self._snapshots = schedule.checkpoint and schedule.checkpoint.snapshots(
+            (epochs, schedule.batch_size, rate, len(query_rounds), self._team.size),
+            (cache.examples, self._progress.best_weights, generator_states()),
+        )
+        if self._snapshots and (latest := self._snapshots.latest()):
+            self._restore(latest)
+
+    def run(self, validate: Callable[[], float], checked: set[int]) -> None:
+        """Train until the last epoch, or until several of the ``checked`` ones bring no gain."""
+        progress, patience = self._progress, max(len(checked) // 2, 3)
+        options: dict[str, Any] = {"bar_format": _BAR, "disable": not self._schedule.show_progress}
+        with tqdm(desc="Training", total=self._epochs, initial=progress.n_epochs, **options) as bar:
+            while not progress.is_over:
+                self._run_epoch(lambda done: bar.update(done - bar.n))
+                if progress.best_loss == math.inf:
+                    progress.best_weights = self._copy_of_weights()
+                progress.n_epochs += 1
+                if progress.n_epochs - 1 in checked:
+                    self._note(loss := validate())
+                    bar.set_postfix_str(f"held-out loss {loss:.3g}", refresh=False)
+                progress.is_over = (
+                    progress.n_epochs == self._epochs or progress.setbacks >= patience
                 )
-            if epoch not in checked:
-                continue
-            loss = validate()
-            bar.set_postfix_str(f"held-out loss {loss:.3g}", refresh=False)
-            if loss < best_loss:
-                best_loss, best_weights, setbacks = loss, copy.deepcopy(networks.state_dict()), 0
-            elif not any(team.gather(bool(rounds))) and (setbacks := setbacks + 1) >= patience:
-                break
-        bar.update(epochs - bar.n)
-    if best_weights is not None:
-        networks.load_state_dict(best_weights)
+                if self._snapshots:
+                    self._snapshots.save(progress.n_epochs, self._state, is_last=progress.is_over)
+            bar.update(self._epochs - bar.n)
+
+    def keep_best(self) -> bool:
+        """Put the best weights in place, and say whether they have had any training."""
+        self._networks.eval().zero_grad()
+        if self._progress.best_loss == math.inf and self._saw_nan is not None and self._is_sound():
+            return True
+        self._networks.load_state_dict(self._progress.best_weights)
+        return self._progress.n_epochs > 0
+
+    def _run_epoch(self, show: Callable[[float], object]) -> None:
+        progress, spacing = self._progress, 1 / (2 * len(self._rounds) + 2)
+        batches = self._cache.plan_batches(self._schedule.batch_size, shuffle=True)
+        # A process with fewer batches than another repeats some, to keep in step.
+        n_steps = max(self._team.gather(len(batches)))
+        for i, rows in enumerate(islice(cycle(batches), n_steps)):
+            done = progress.n_epochs + (i + 0.5) / n_steps
+            share = done / self._epochs
+            while self._has_rounds_left() and spacing * (progress.n_rounds + 1) <= share:
+                self._networks.eval()
+                self._rounds[progress.n_rounds]()
+                progress.n_rounds += 1
+            batch = self._cache.batch(rows)
+            batch.progress = share
+            for updater in self._updaters:
+                was_nan = updater.step(batch)
+                self._saw_nan = was_nan if self._saw_nan is None else self._saw_nan | was_nan
+            show(done)
+        self._networks.eval()
+        release_freed_memory()
+        self._team.average(_running_values(self._networks))
+        if not all(self._team.gather(self._is_sound())):
+            raise FloatingPointError(
+                f"The loss became NaN in epoch {progress.n_epochs + 1}. Try a lower learning_rate."
+            )
+
+    def _note(self, loss: float) -> None:
+        progress = self._progress
+        if loss < progress.best_loss:
+            progress.best_weights = self._copy_of_weights()
+            progress.best_loss, progress.setbacks = loss, 0
+        elif not any(self._team.gather(self._has_rounds_left())):
+            progress.setbacks += 1
+
+    def _has_rounds_left(self) -> bool:
+        return self._progress.n_rounds < len(self._rounds)
+
+    def _is_sound(self) -> bool:
+        finite = torch.stack([p.isfinite().all() for p in self._networks.parameters()])
+        return bool(finite.all()) and not self._saw_nan
+
+    def _copy_of_weights(self) -> dict[str, Tensor]:
+        return copy.deepcopy(self._networks.state_dict())
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "progress": vars(self._progress),
+            "weights": self._networks.state_dict(),
+            "moments": [updater.moments() for updater in self._updaters],
+            "queries": self._cache.later_queries(),
+            "generators": generator_states(),
+        }
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        self._progress = _Progress(**state["progress"])
+        self._networks.load_state_dict(state["weights"])
+        for updater, moments in zip(self._updaters, state["moments"], strict=True):
+            updater.restore(moments)
+        self._cache.restore(*state["queries"])
+        restore_generators(state["generators"])
+
+
+def _running_values(networks: nn.ModuleDict) -> list[Tensor]:
+    """The buffers that training may change, as batch normalisation does its means."""
+    saved = networks.state_dict().keys()
+    return [x for name, x in networks.named_buffers() if name in saved and x.is_floating_point()]

@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.batch import Batch
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.outputs import OutputSpace
-from captum_amortized.networks.blueprint import Blueprint
-from captum_amortized.schemas.interface import Corpus, Schema, checksum
+from captum_amortized.networks.blueprint import BackboneChoice, Blueprint
+from captum_amortized.schemas.interface import Corpus, Saved, Schema, checksum
 from captum_amortized.state import FittedState
 from captum_amortized.team import Team
 from captum_amortized.training.randomness import reseed
@@ -23,7 +23,7 @@ from captum_amortized.training.recipe import Recipe
 class Method(Protocol):
     """What a fit needs from an explainer."""
 
-    backbone: str | nn.Module
+    backbone: BackboneChoice
     output: str | None
     _state: FittedState | None
 
@@ -47,13 +47,13 @@ class Start:
     outputs: OutputSpace
     weights: Mapping[str, Tensor]
     lexicon: Lexicon | None
+    schema: Saved
 
     @classmethod
     def of(cls, state: FittedState) -> "Start":
         """A fitted state as it now stands."""
-        return cls(
-            state.blueprint, state.oracle.outputs, state.networks.state_dict(), state.lexicon
-        )
+        weights, schema = state.networks.state_dict(), state.schema.save()
+        return cls(state.blueprint, state.oracle.outputs, weights, state.lexicon, schema)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A trained explainer's report."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -84,6 +85,20 @@ def measure_cached(method: Method, oracle: Oracle, cache: QueryCache, schedule: 
     name, team = method.get_name(), schedule.team
     report = judge(name, oracle, cache.features, logits, scores, method.report_k, team)
     return replace(agreement.noted_in(report, "model", team), seconds_per_explanation=each)
+
+
+def unmeasured(method: Method, oracle: Oracle) -> Report:
+    """What stands for the report of a fit that was stopped before it could be measured."""
+    return Report(
+        n_examples=0,
+        post_hoc_accuracy=None,
+        sufficiency=math.nan,
+        comprehensiveness=math.nan,
+        method=method.get_name(),
+        output=oracle.outputs.describe(),
+        k=method.report_k,
+        warnings=("Its quality was not measured. Call evaluate(inputs) to do that.",),
+    )
 
 
 def with_total_counts(report: Report, team: Team) -> Report:

@@ -5,9 +5,25 @@ from torch import Tensor
 
 from captum_amortized.features.core import Features
 from captum_amortized.models.fingerprint import is_half_precision, logits_differ
-from captum_amortized.models.oracle import Oracle
+from captum_amortized.models.interface import ExplainedModel
+from captum_amortized.models.journal import Journal
+from captum_amortized.models.oracle import Oracle, run_model
 
 N_CHECKED = 4
+
+_N_ASKED_AGAIN = 8
+
+
+def first_outputs(model: ExplainedModel, features: Features, journal: Journal | None) -> Tensor:
+    """The model's own outputs. A few are never taken from a journal, but show whose it is."""
+    first, rest = torch.arange(len(features)).tensor_split([_N_ASKED_AGAIN])
+    raw = run_model(model, features, rows=first).cpu()
+    if journal is not None:
+        journal.check_model(vars(features.take(first)), raw, half=is_half_precision(model.dtype))
+    if not len(rest):
+        return raw
+    others = run_model(model, features, rows=rest, journal=journal).cpu()
+    return torch.cat([raw, others.reshape(len(rest), *raw.shape[1:])])
 
 
 def check_keeping_everything(oracle: Oracle, features: Features) -> None:

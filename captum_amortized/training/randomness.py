@@ -1,11 +1,13 @@
 """Random numbers that repeat, and leave the user's own sequences undisturbed."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+
+from captum_amortized.files.packing import digest
 
 
 @contextmanager
@@ -28,10 +30,25 @@ def reseed(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def random_state() -> bytes:
+def generator_states() -> list[Any]:
+    """Where the global generators stand, as tensors and plain values."""
+    name, keys, *rest = np.random.get_state()
+    numpy_state = [name, torch.from_numpy(np.asarray(keys, dtype=np.int64)), *rest]
+    return [numpy_state, torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
+
+
+def restore_generators(states: list[Any]) -> None:
+    """Put them back there. This belongs inside a ``seeded`` block."""
+    (name, keys, position, has_normal, normal), cpu_state, *gpu_states = states
+    np.random.set_state((name, keys.numpy().astype(np.uint32), position, has_normal, normal))
+    torch.set_rng_state(cpu_state)
+    for gpu, state in zip(_gpus(), gpu_states, strict=False):
+        torch.cuda.set_rng_state(state, gpu)
+
+
+def random_state() -> str:
     """A value that changes whenever a global generator is drawn from."""
-    states = (torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus()))
-    return pickle.dumps([np.random.get_state(), *(state.numpy() for state in states)])
+    return digest(generator_states())
 
 
 def _gpus() -> list[int]:

@@ -31,6 +31,7 @@ def train_stages(
     cache: QueryCache,
     held: QueryCache,
     schedule: Schedule,
+    on_progress: Callable[[], None],
     query_rounds: Sequence[Callable[[], None]] = (),
     max_queries: float = math.inf,
 ) -> None:
@@ -38,7 +39,7 @@ def train_stages(
     recipe: Recipe | None = method.recipe()
     while recipe is not None:
         steps = _SCRATCH_STEPS
-        if state.blueprint.layout == "embeddings":
+        if state.blueprint.reads_the_model:
             affordable = max(max_queries / _QUERIES_PER_STEP, _FEWEST_STEPS)
             steps = int(min(affordable, recipe.effort * _HEAD_STEPS))
         train(
@@ -50,6 +51,7 @@ def train_stages(
             validate=partial(_validate, method, recipe, state.oracle, held, schedule),
             max_checks=JUDGED_CHECKS if recipe.validation_loss is None else _FREE_CHECKS,
             default_steps=steps,
+            on_progress=on_progress,
         )
         recipe, query_rounds = recipe.then() if recipe.then else None, ()
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.examples import Examples, shuffled_share
 from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Method, build_networks
-from captum_amortized.training.measuring import measure, with_total_counts
+from captum_amortized.training.measuring import measure, unmeasured, with_total_counts
+from captum_amortized.training.rescue import Rescue
 from captum_amortized.training.stages import train_stages
 
 _MOST_HELD_OUT = 500
@@ -76,16 +78,18 @@ def fit(
     blueprint = draw_blueprint(oracle, method.backbone, pool.features)
     state = FittedState(schema, oracle, blueprint, None, lexicon=lexicon)
     build_networks(method, state, material.start, pool.features, team)
-    train_stages(method, state, _cache(pool, oracle), _cache(stopping, oracle), schedule)
+    rescue, caches = Rescue(team), (_cache(pool, oracle), _cache(stopping, oracle))
+    with rescue.holding_back():
+        train_stages(method, state, *caches, schedule, rescue.note_progress)
     state.fingerprint = Fingerprint.take(schema, oracle, pool.features)
     report = replace(
-        measure(method, state, reported, team),
+        rescue.report(partial(measure, method, state, reported, team), unmeasured(method, oracle)),
         seconds=time.perf_counter() - started,
         n_inputs=n_inputs,
         n_trained=len(pool),
         n_truncated=sum(int(part.truncated.sum()) for part in (pool, stopping, reported)),
     )
-    state.report = with_total_counts(report, team)
+    rescue.conclude(state, with_total_counts(report, team))
 
 
 def _cache(examples: Examples, oracle: Oracle) -> QueryCache:

@@ -1,0 +1,1 @@
+"""The ``captum-amortized`` command."""

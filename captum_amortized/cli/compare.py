@@ -1,0 +1,97 @@
+"""The command that sets saved explainers beside Captum's methods."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+import click
+from captum import attr
+
+from captum_amortized import diagnostics
+from captum_amortized.cli.loading import ModelChoice, load_explainer
+from captum_amortized.cli.options import tell, with_model, with_output, with_texts
+from captum_amortized.cli.records import Records
+from captum_amortized.cli.writing import json_line, write
+from captum_amortized.display import page
+
+_PEERS = {
+    "Random": "random",
+    "InputXGradient": attr.InputXGradient,
+    "IntegratedGradients": attr.LayerIntegratedGradients,
+    "FeatureAblation": attr.FeatureAblation,
+    "KernelShap": attr.KernelShap,
+    "Lime": attr.Lime,
+}
+
+
+@click.command()
+@with_model()
+@with_output
+@with_texts
+@click.option(
+    "--explainer", "saved", metavar="ID", multiple=True, help="A folder or Hub id. May be repeated."
+)
+@click.option(
+    "--against",
+    type=click.Choice(list(_PEERS), case_sensitive=False),
+    multiple=True,
+    default=["Random", "IntegratedGradients", "Lime"],
+    metavar="NAME",
+    show_default=True,
+    help=f"One of {', '.join(_PEERS)}. May be repeated.",
+)
+@click.option(
+    "--sample",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    help="How many of the texts to draw.",
+)
+@click.option(
+    "--top",
+    type=click.FloatRange(0, 1, min_open=True),
+    default=0.2,
+    show_default=True,
+    help="The share of features that is kept or removed.",
+)
+@click.option("--queries", type=click.IntRange(1), help="Captum's samples or steps for each text.")
+@click.option("--seed", type=click.IntRange(0), default=0, help="For the draw and the methods.")
+def compare(
+    records: Records,
+    model: ModelChoice,
+    saved: tuple[str, ...],
+    against: tuple[str, ...],
+    sample: int,
+    top: float,
+    queries: int | None,
+    seed: int,
+    output: Path | None,
+    to: str,
+    quiet: bool,
+) -> None:
+    """Measure the quality and cost of explainers beside Captum's methods, on texts from FILE.
+
+    For a fair result, the explainers should have been fitted on other texts.
+    """
+    entries: dict[str, Any] = {source: model.explainer(source) for source in saved[:1]}
+    classifier = entries[saved[0]].forward_func if saved else model.classifier()
+    entries |= {source: load_explainer(source, classifier) for source in saved[1:]}
+    entries = {f"{x.get_name()} ({source})": x for source, x in entries.items()}
+    drawn = set(random.Random(seed).sample(range(records.size), min(sample, records.size)))
+    found = diagnostics.compare(
+        classifier,
+        [record.text for row, record in enumerate(records) if row in drawn],
+        entries | {name: _PEERS[name] for name in against},
+        k=top,
+        queries=queries,
+        seeds=[seed],
+        show_progress=not quiet,
+    )
+    if to == "html":
+        write(page.document(f"Explanations of {model.name}", found._repr_html_()), output)
+    elif to == "jsonl":
+        write(map(json_line, found.to_frame().reset_index().to_dict("records")), output)
+    else:
+        write([f"{found}\n"], output)
+    if output is not None:
+        tell(f"Wrote {output}.")

@@ -1,0 +1,55 @@
+"""The command that shows the package at work."""
+
+import time
+from pathlib import Path
+
+import click
+
+from captum_amortized.cli.loading import ModelChoice
+from captum_amortized.cli.options import OUTPUT_FILE, check_folder_of, tell, with_model
+from captum_amortized.cli.writing import wants_colour, write
+from captum_amortized.demo import MODEL, NEW_SENTENCES, reviews
+from captum_amortized.display import page
+from captum_amortized.display.markup import explanation_ansi
+from captum_amortized.methods.fast_ablation import FastAblation
+from captum_amortized.training.budget import FEWEST_QUERIES
+
+
+@click.command()
+@with_model(MODEL)
+@click.option(
+    "--output", "-o", type=OUTPUT_FILE, default="demo.html", show_default=True, help="The page."
+)
+@click.option(
+    "--max-queries",
+    type=click.IntRange(FEWEST_QUERIES),
+    default=7000,
+    show_default=True,
+    help="The most model calls.",
+)
+def demo(model: ModelChoice, output: Path, max_queries: int, quiet: bool) -> None:
+    """Fit an explainer to a sentiment model, and show what it says about new sentences."""
+    check_folder_of(output)
+    explainer, texts = FastAblation(model.classifier()), reviews()
+    tell(f"Fitting FastAblation to {model.name} on {len(texts)} model-written reviews.")
+    explainer.fit(texts, max_queries=max_queries, show_progress=not quiet)
+
+    started = time.perf_counter()
+    explanations = explainer.explain(NEW_SENTENCES)
+    milliseconds = 1000 * (time.perf_counter() - started) / len(explanations)
+    lines = (
+        f"\nNew sentences, predicted and explained in {milliseconds:.0f} ms each:\n",
+        *(explanation_ansi(x, colour=wants_colour()) for x in explanations),
+        f"\n{explainer.report}\n",
+    )
+    write((f"{line}\n" for line in lines), None)
+    parts = page.document(
+        "Explanations for the cost of one prediction",
+        page.paragraph(
+            f"FastAblation explains {model.name} on sentences that it was not fitted on."
+        ),
+        page.explanations(((x, "") for x in explanations), len(explanations)),
+        page.trust(explainer.report),
+    )
+    write(parts, output)
+    tell(f"Wrote {output.resolve()}.")

@@ -1,0 +1,64 @@
+"""Expected errors as a message and an exit code. Wrong usage has click's own code, 2."""
+
+import errno
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import click
+
+from captum_amortized.display.tables import printable
+from captum_amortized.models.modules import is_the_models
+
+INTERRUPTED = 130
+
+
+class Failure(click.ClickException):
+    """The work could not be done, or its result not written."""
+
+    def format_message(self) -> str:
+        return printable(self.message)
+
+
+class BadInput(Failure):
+    """The texts cannot be read."""
+
+    exit_code = 3
+
+
+class BadModel(Failure):
+    """The model or the explainer cannot be loaded, or the model fails."""
+
+    exit_code = 4
+
+
+@contextmanager
+def failing_as(failure: type[Failure]) -> Iterator[None]:
+    """Turn the errors by which the library refuses something into ``failure``."""
+    try:
+        yield
+    except Exception as error:
+        if is_the_models(error):
+            raise BadModel(f"The model failed: {type(error).__name__}: {error}") from error
+        is_expected = isinstance(error, OSError | ValueError | TypeError | FloatingPointError)
+        if not is_expected or getattr(error, "errno", None) == errno.EPIPE:  # click ends quietly.
+            raise
+        raise failure(str(error)) from error
+
+
+class Commands(click.Group):
+    """A group whose commands show warnings and errors without source code."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            with warnings.catch_warnings(), failing_as(Failure):
+                warnings.showwarning = _show_warning
+                return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+
+
+def _show_warning(message: object, *_: object, **__: object) -> None:
+    click.echo(f"Warning: {printable(str(message))}", err=True)

@@ -1,0 +1,151 @@
+"""The outputs of a model's inner layers, as a vector for each feature."""
+
+import difflib
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from captum_amortized.features.core import Features
+from captum_amortized.features.tensors import layout_of
+from captum_amortized.models.modules import hooked
+
+_MOST_NUMBERS = 2**24
+
+
+def find_layer(root: nn.Module, name: str) -> nn.Module:
+    """The submodule of that name, as ``named_modules`` gives it."""
+    layers: dict[str, nn.Module] = dict(root.named_modules(remove_duplicate=False))
+    if name and name in layers:
+        return layers[name]
+    endings = [known for known in layers if known.endswith(f".{name}")]
+    close = endings or difflib.get_close_matches(name, layers) or list(root._modules)
+    raise ValueError(
+        f"backbone must be 'hidden', 'embeddings', 'scratch', a torch module, or the names of "
+        f"layers; the model has no layer {name!r}. Some of its layers are {close[:8]}."
+    )
+
+
+@contextmanager
+def capturing(root: nn.Module, names: Sequence[str]) -> Iterator[list[Tensor]]:
+    """A list that holds, after the block, each named layer's first output with the batch first."""
+    seen: dict[str, Any] = {}
+    outputs: list[Tensor] = []
+
+    def keep(name: str, output: Any) -> None:
+        seen.setdefault(name, output)
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(hooked(root.get_submodule(name), partial(keep, name)))
+        yield outputs
+    outputs += [_as_tensor(seen.get(name), name, root.get_submodule(name)) for name in names]
+
+
+def _as_tensor(output: Any, name: str, layer: nn.Module) -> Tensor:
+    while isinstance(output, tuple | list | dict) and not isinstance(output, PackedSequence):
+        output = next(iter(output.values() if isinstance(output, dict) else output), None)
+    if isinstance(output, PackedSequence):
+        return pad_packed_sequence(output, batch_first=True)[0]
+    if not isinstance(output, Tensor):
+        raise ValueError(f"The layer {name!r} gives no tensor in a prediction. Name another.")
+    flags = (part.batch_first for part in layer.modules() if hasattr(part, "batch_first"))
+    return output.transpose(0, 1) if output.dim() == 3 and not next(flags, True) else output
+
+
+def is_convolved(root: nn.Module, name: str) -> bool:
+    """Whether a layer on a sequence puts channels before steps, as the last to set them does."""
+    layer, found = root.get_submodule(name), False
+    last = list(layer.modules())[-1]
+    for module in root.modules():
+        if isinstance(module, nn.Conv1d | nn.Linear | nn.RNNBase | nn.Embedding):
+            found = isinstance(module, nn.Conv1d)
+        if module is last:
+            break
+    return found
+
+
+def states_per_feature(
+    features: Features, states: Sequence[Tensor], convolved: Sequence[bool] = ()
+) -> Tensor:
+    """``(B, d, H)``: each layer's mean over the places that a feature covers, side by side.
+
+    A layer without places gives all features the same vector.
+
+    Args:
+        features: The inputs.
+        states: The layers' outputs.
+        convolved: For each layer on a sequence, whether its channels come before its steps.
+    """
+    size, width = features.valid.shape
+    pooled, has_places = [], False
+    for state, is_turned in zip_longest(states, convolved):
+        if state.shape[:1] != (size,):
+            raise ValueError(
+                f"A layer gave shape {tuple(state.shape)} for {size} inputs. The backbone needs "
+                "layers with a row for each."
+            )
+        vectors, places = _placed(features.inputs, state.float(), convolved=bool(is_turned))
+        if width * max(vectors.shape[1:]) > _MOST_NUMBERS:
+            raise ValueError(
+                f"A layer of shape {tuple(state.shape[1:])} is too large to read for {width:,} "
+                "features. Group the inputs with feature_mask, or name smaller layers."
+            )
+        if places is not None:
+            vectors, has_places = _shares(features, places, vectors.shape[1]) @ vectors, True
+        # Half precision must hold the result. In a map, a vector's size shows what is there.
+        shape = vectors.shape[1:] if state.dim() == 4 else vectors.shape[2:]
+        pooled.append(F.layer_norm(vectors, shape).expand(-1, width, -1))
+    if not has_places and layout_of(features.inputs) == "image":
+        raise ValueError("For images, the backbone needs a layer that gives a map or patches.")
+    return torch.cat(pooled, dim=2)
+
+
+def _placed(
+    inputs: tuple[Tensor, ...], state: Tensor, *, convolved: bool
+) -> tuple[Tensor, Tensor | None]:
+    """``(B, n, H)`` vectors, and the one of those that each element of the input lies under."""
+    x, layout = inputs[0], layout_of(inputs)
+    if layout == "image" and state.dim() in (3, 4) and state[0].numel() > state.shape[1]:
+        grid = _as_map(state, *x.shape[2:])
+        rows, columns = (_scaled(x.shape[i + 1], grid.shape[i], x) for i in (1, 2))
+        return grid.flatten(1, 2), rows[:, None] * grid.shape[2] + columns
+    if layout in ("series", "ids") and state.dim() == 3:
+        length = x.shape[1]
+        # Leading tokens are dropped, and steps that no row of the batch reached are put back.
+        steps = state.mT if convolved else state[:, -length:]
+        steps = steps if convolved else F.pad(steps, (0, 0, 0, length - steps.shape[1]))
+        places = _scaled(length, steps.shape[1], x)
+        return steps, places[:, None] if layout == "series" else places
+    return state.reshape(len(state), 1, -1), None
+
+
+def _as_map(state: Tensor, height: int, width: int) -> Tensor:
+    """``(B, h, w, H)``, from a map with channels first or last, or from tokens that end in one."""
+    if state.dim() == 4:
+        sides = (state.shape[2:], state.shape[1:3])
+        first, last = (abs(math.log(h * width / w / height)) for h, w in sides)
+        return state if last < first else state.movedim(1, -1)
+    rows = max(math.isqrt(state.shape[1] * height // width), 1)
+    columns = max(min(round(rows * width / height), state.shape[1] // rows), 1)
+    return state[:, -rows * columns :].unflatten(1, (rows, columns))
+
+
+def _scaled(count: int, onto: int, like: Tensor) -> Tensor:
+    return torch.arange(count, device=like.device).mul(onto).floor_divide(count)
+
+
+def _shares(features: Features, places: Tensor, n_places: int) -> Tensor:
+    """``(B, d, n)``, or one such row for all: how much of each feature lies under each place."""
+    groups, width = features.groups[0], features.valid.shape[1]
+    slots = ((groups + 1) * n_places + places).flatten(1)
+    counts = torch.zeros(len(groups), (width + 1) * n_places, device=groups.device)
+    counts.scatter_add_(1, slots, counts.new_ones(()).expand(slots.shape))
+    return F.normalize(counts.view(len(groups), width + 1, n_places)[:, 1:], p=1, dim=2)

@@ -1,0 +1,157 @@
+"""A model of data frames or arrays as a function that Captum's methods can call."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from captum_amortized.errors import check_choice
+from captum_amortized.features.columns import REMOVED, Column
+from captum_amortized.features.frames import as_frame, has_labels
+
+if TYPE_CHECKING:
+    import pandas
+
+_METHODS = ("predict_proba", "decision_function", "predict")
+_MOST_BACKGROUND_ROWS = 1000
+
+
+class TableModel:
+    """A scikit-learn-style model as a function from a tensor of encoded rows to its outputs.
+
+    It holds the rule for how a column is removed. The model is called with frames of the columns
+    and types of ``data``, or with arrays if that is what it was trained on.
+
+    Args:
+        model: Anything with ``predict_proba``, ``decision_function`` or ``predict``, of which the
+            first is used; or a function of a frame or an array.
+        data: Rows like those to be explained. They give the columns, and their means and modes.
+        removal: What a removed cell becomes. ``"mean"`` is the column's mean, or its mode where it
+            holds categories, and ``"mode"`` is always that. Given rows, each fills the removed
+            cells in turn, and the model's outputs are averaged.
+    """
+
+    def __init__(self, model: Any, data: Any, removal: Any = "mean") -> None:
+        frame = as_frame(data)
+        columns = [Column.of(cells) for _, cells in frame.items()]
+        self._take(model, columns, has_labels(data), torch.empty(0))
+        rows = self.encode(frame if isinstance(removal, str) else removal)
+        if isinstance(removal, str):
+            check_choice("removal", removal, ("mean", "mode"))
+            pairs = zip(columns, rows.numpy().T, strict=True)
+            typical = [column.typical(x, by_mean=removal == "mean") for column, x in pairs]
+            rows = rows.new_tensor([typical])
+        if len(rows) > _MOST_BACKGROUND_ROWS:
+            raise ValueError(
+                f"removal has {len(rows):,} rows, and every query runs the model on each. Pass at "
+                f"most {_MOST_BACKGROUND_ROWS:,}; a sample of 20 to 100 is usual."
+            )
+        self._background = rows
+
+    @property
+    def baselines(self) -> Tensor:
+        """One encoded row, with which Captum's perturbation methods follow the rule of removal."""
+        rows = self._background
+        return rows.clone() if len(rows) == 1 else torch.full_like(rows[:1], REMOVED)
+
+    def encode(self, rows: Any) -> Tensor:
+        """``(B, columns)`` doubles. Numbers stay as they are; categories and gaps become codes.
+
+        A frame's columns are found by name, and any others are ignored.
+        """
+        frame, names = as_frame(rows), [column.name for column in self._columns]
+        if self._has_names and has_labels(rows):
+            if absent := [name for name in names if name not in frame.columns]:
+                raise ValueError(f"The rows lack the columns {absent!r:.300}.")
+            frame = frame[names]
+        if frame.shape[1] != len(names):
+            raise ValueError(f"The rows have {frame.shape[1]} columns, and need {len(names)}.")
+        pairs = zip(self._columns, frame.items(), strict=True)
+        return torch.from_numpy(np.stack([x.encode(cells) for x, (_, cells) in pairs], axis=1))
+
+    def decode(self, rows: Tensor) -> "pandas.DataFrame":
+        """The inverse of :meth:`encode`."""
+        import pandas
+
+        if rows.dim() != 2 or rows.shape[1] != len(self._columns):
+            raise ValueError(
+                f"Expected rows of {len(self._columns)} columns, from encode(); got shape "
+                f"{tuple(rows.shape)}."
+            )
+        pairs = zip(self._columns, rows.detach().cpu().double().numpy().T, strict=True)
+        return pandas.DataFrame({column.name: column.decode(x) for column, x in pairs})
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """The model's outputs for encoded rows, of which some cells may be ``baselines``."""
+        is_open = (rows == REMOVED).any(dim=1)
+        if not is_open.any():
+            return self._predict(rows)
+        background, partial = self._background.to(rows.device), rows[is_open, None]
+        filled = torch.where(partial == REMOVED, background, partial).flatten(0, 1)
+        outputs = self._predict(torch.cat([filled, rows[~is_open]]))
+        results = outputs.new_empty(len(rows), *outputs.shape[1:])
+        results[is_open] = outputs[: len(filled)].unflatten(0, (-1, len(background))).mean(dim=1)
+        results[~is_open] = outputs[len(filled) :]
+        return results
+
+    @classmethod
+    def _assembled(
+        cls, model: Any, columns: Sequence[Column], has_names: bool, background: Tensor
+    ) -> "TableModel":
+        made = cls.__new__(cls)
+        made._take(model, columns, has_names, background)
+        return made
+
+    def _take(
+        self, model: Any, columns: Sequence[Column], has_names: bool, background: Tensor
+    ) -> None:
+        self.model, self._columns = model, columns
+        self._has_names, self._background = has_names, background
+        self._function, self._estimator = _function_of(model)
+        classes = getattr(self._estimator, "classes_", None)
+        self._classes = classes if np.ndim(classes[0] if classes is not None else ()) == 0 else None
+
+    def _predict(self, rows: Tensor) -> Tensor:
+        frame, estimator = self.decode(rows), self._estimator
+        knows_no_names = hasattr(estimator, "n_features_in_") and not (
+            hasattr(estimator, "feature_names_in_") or hasattr(estimator, "feature_name_")
+        )
+        given = frame if self._has_names and not knows_no_names else frame.to_numpy()
+        return torch.tensor(self._as_array(self._function(given)), device=rows.device)
+
+    def _as_array(self, found: Any) -> np.ndarray:
+        method = getattr(self._function, "__name__", "")
+        if method == "predict_proba" and isinstance(found, list) and np.ndim(found[0]) == 2:
+            if any(x.shape[1] != 2 for x in found):
+                raise ValueError("A model with several outputs must have two classes in each.")
+            found = np.stack([x[:, 1] for x in found], axis=1)
+        found = np.asarray(found)
+        if self._classes is not None and found.ndim == 1:
+            if method == "predict":
+                found = found[:, None] == np.asarray(self._classes)
+            elif method == "decision_function":
+                found = np.stack([-found, found], axis=1) / 2
+        if found.dtype.kind not in "biuf":
+            raise TypeError(f"The model must return numbers; got {found.dtype} values.")
+        return np.ascontiguousarray(found, dtype=np.float64)
+
+
+def is_estimator(model: object) -> bool:
+    """Whether ``model`` predicts through scikit-learn's methods, or is one of those."""
+    if inspect.ismethod(model):
+        return model.__name__ in _METHODS and is_estimator(model.__self__)
+    return not callable(model) and any(hasattr(model, name) for name in _METHODS)
+
+
+def _function_of(model: Any) -> tuple[Callable[[Any], Any], Any]:
+    """What to call, and the object that may know the classes and the columns."""
+    if name := next((name for name in _METHODS if hasattr(model, name)), None):
+        return getattr(model, name), model
+    if not callable(model):
+        raise TypeError(
+            f"model must have predict_proba or predict, or be a function; got {model!r:.60}."
+        )
+    return model, getattr(model, "__self__", None)

@@ -1,0 +1,88 @@
+"""What a fit keeps on disk, so that it can go on after it was killed.
+
+A fit follows from its seed. To resume, it starts again: the model's answers come from the journal,
+and each stage of training jumps to its last snapshot.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from captum_amortized._version import __version__
+from captum_amortized.files.packing import digest, pack, unpack
+from captum_amortized.files.writing import replace_files
+from captum_amortized.models.journal import Journal
+from captum_amortized.team import Team
+
+# A snapshot waits until training has taken this many times as long as the last one took to write.
+_WORK_PER_SNAPSHOT = 20
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One process's part of a ``checkpoint_dir``."""
+
+    journal: Journal
+    team: Team
+
+    def snapshots(self, *beginning: object) -> "Snapshots":
+        """Those of the stage of training that begins with these weights, examples and settings."""
+        name = digest(__version__, self.journal.method, beginning)[:16]
+        return Snapshots(self.journal.path.parent, f"training-{name}-{self.team.rank}", self.team)
+
+
+@contextmanager
+def opened(
+    folder: str | PathLike[str] | None, method: Callable[[], object], team: Team
+) -> Iterator[Checkpoint | None]:
+    """The checkpoint in ``folder``, if one is wanted, for the method with these settings."""
+    if folder is None:
+        yield None
+        return
+    if not isinstance(folder, str | PathLike):
+        raise TypeError(f"checkpoint_dir must be a folder's path; got {folder!r:.60}.")
+    with team.sharing_errors():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        journal = Journal(Path(folder, f"answers-{team.rank}.sqlite"), digest(method()))
+    with closing(journal):
+        yield Checkpoint(journal, team)
+
+
+class Snapshots:
+    """The state of one stage of training after some epoch, of which the latest is kept."""
+
+    def __init__(self, folder: Path, stem: str, team: Team) -> None:
+        self._folder, self._stem, self._team = folder, stem, team
+        self._due = 0.0
+
+    def latest(self) -> Any:
+        """The last one that every process has, or ``None``."""
+        with self._team.sharing_errors():
+            shared = set.intersection(*self._team.gather(self._epochs()))
+            path = self._path(max(shared)) if shared else None
+            return path and unpack(path.read_bytes(), path)
+
+    def save(self, epoch: int, state: Callable[[], object], *, is_last: bool) -> None:
+        """Take one, unless the one before is too recent."""
+        started = time.perf_counter()
+        if not self._team.follow(is_last or started >= self._due):
+            return
+        with self._team.sharing_errors():  # No process deletes until all have written.
+            replace_files({self._path(epoch): pack(state())})
+        for other in self._epochs() - {epoch}:
+            self._path(other).unlink()
+        self._due = started + (1 + _WORK_PER_SNAPSHOT) * (time.perf_counter() - started)
+
+    def _path(self, epoch: int) -> Path:
+        return self._folder / f"{self._stem}-{epoch}.state"
+
+    def _epochs(self) -> set[int]:
+        names = (
+            re.fullmatch(rf"{self._stem}-(\d+)\.state", x.name) for x in self._folder.iterdir()
+        )
+        return {int(found[1]) for found in names if found}
