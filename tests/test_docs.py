@@ -5,9 +5,10 @@ import re
 import pytest
 import transformers
 
-from benchmarks import tables
+from benchmarks import data, tables, tabular
 from captum_amortized import AmortizedAttribution
-from tests.helpers import labelled_texts
+from tests import test_images as images
+from tests.helpers import labelled_texts, rows
 
 
 def example(page):
@@ -27,7 +28,9 @@ def test_the_readme_example(cue_model, cue_texts, monkeypatch, tmp_path, capsys)
     monkeypatch.chdir(tmp_path)
     exec(code.replace("funny", "lovely"), {"small": small, "texts": cue_texts[:150]})
     assert "good [('lovely'" in capsys.readouterr().out
-    assert AmortizedAttribution.from_pretrained("sst2-fastshap", small).get_name() == "FastSHAP"
+    assert (
+        AmortizedAttribution.from_pretrained("sst2-explainer", small).get_name() == "FastAblation"
+    )
 
 
 def test_the_text_example(cue_model, cue_texts):
@@ -46,6 +49,35 @@ def test_the_self_explaining_examples(page, name, cue_model, monkeypatch, tmp_pa
     monkeypatch.chdir(tmp_path)
     exec(example(f"docs/{page}").replace(".fit(texts", ".fit(texts, epochs=2"), names)
     assert names[name].predict(texts).shape == (40,)
+
+
+def quickly(code):
+    return re.sub(r"\.fit\((\w+)", r".fit(\1, epochs=1, max_queries=300", code)
+
+
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+def test_the_image_examples(capsys):
+    small = transformers.pipeline(
+        "image-classification", images.untrained("vit"), image_processor=images.PROCESSOR
+    )
+    names = {"image_pipeline": small, "pictures": images.planted(30)[0]}
+    names |= {"net": images.convolutions(), "tensors": rows(30, 1, 8, 8)}
+    exec(quickly(example("docs/images.md")), names)
+    assert "('row " in capsys.readouterr().out
+    assert len(names["explainer"].explain(rows(1, 1, 8, 8))[0].scores) == 4
+
+
+def test_a_forest_and_an_lstm_take_under_ten_lines_and_beat_random(data_folder):
+    series, lengths, _ = tabular.vowels("train")
+    names = {"series": series, "lengths": lengths, "lstm": tabular.speaker_model()}
+    frame = data.table("adult", "test").drop(columns="label")
+    names |= {"frame": frame, "forest": tabular.adult_forest(n_trees=10)}
+    for code in re.split(r"\n\n(?=.*lstm)", example("docs/tables.md")):
+        assert len(code.splitlines()) < 10
+        exec(re.sub(r"\.fit\((\w+)", r".fit(\1, epochs=10, max_queries=8000", code), names)
+        report = names["explainer"].report
+        assert report.comprehensiveness > 1.5 * report.random.comprehensiveness
+    assert len(names["explanations"][0].heat_map[0]) == lengths[0]
 
 
 @pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")

@@ -129,7 +129,7 @@ def test_named_features_are_listed_strongest_first():
     explainer = quick_fit(FastSHAP(linear), rows(60), feature_names=names)
     assert explainer.explain(rows(1))[0].features == tuple(names)
     page = Page(Explanation(features=("<age>", "b"), scores=(0.5, -2.0)).to_html())
-    assert "b: -2  <age>: 0.5" in page.text
+    assert "b-2<age>0.5" in page.text
 
 
 def test_terminal_output_cannot_be_taken_over_by_the_text():

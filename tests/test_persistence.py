@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import re
+import sys
 
 import peft
 import pytest
@@ -16,6 +17,7 @@ from captum_amortized import (
     NotFittedError,
     TextClassifier,
 )
+from captum_amortized.persistence.folder import read_folder, write_folder
 from tests.families import TEXTS, tiny
 from tests.helpers import linear, quick_fit, rows
 from tests.outside_method import LocalRegression
@@ -180,15 +182,41 @@ def test_a_users_class_and_backbone_are_handed_over_never_imported(tmp_path):
         (lambda s: s.update(format_version=2), "format version 2, which is newer.*Upgrade"),
         (lambda s: s.update(format="other"), "not written by captum_amortized"),
         (lambda s: s.update(weights="../secret.safetensors"), "damaged"),
-        (lambda s: s.update(method="os.system"), "holds a os.system"),
-        (lambda s: s.pop("blueprint"), "damaged.*blueprint"),
-        (lambda s: s["schema"].pop("shapes"), "damaged.*shapes"),
+        (
+            lambda s: s["report"].update(comprehensiveness=1),
+            "explainer.json is damaged or was edit",
+        ),
     ],
 )
 def test_edited_settings_are_refused(folder, change, message):
     edit(folder, change)
     with pytest.raises(ValueError, match=message):
         load(folder, linear)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: s.update(method="antigravity.fly"), "holds a antigravity.fly"),
+        (lambda s: s.pop("blueprint"), "damaged.*blueprint"),
+        (lambda s: s["schema"].pop("shapes"), "damaged.*shapes"),
+    ],
+)
+def test_forged_settings_with_right_checksums_are_refused(folder, change, message):
+    settings, tensors = read_folder(folder)
+    del settings["weights"]
+    change(settings)
+    write_folder(folder, settings, tensors, "")
+    with pytest.raises(ValueError, match=message):
+        load(folder, linear)
+    assert "antigravity" not in sys.modules
+
+
+def test_settings_may_be_laid_out_anew(folder, table_explainer):
+    path = folder / "explainer.json"
+    relaid = json.dumps(json.loads(path.read_text()), indent="\t", sort_keys=True)
+    path.write_text(relaid, encoding="utf-8-sig", newline="\r\n")
+    assert torch.equal(load(folder, linear).attribute(X), table_explainer.attribute(X))
 
 
 @pytest.mark.parametrize("pattern", ["*.json", "*.safetensors"])
