@@ -8,7 +8,7 @@ from benchmarks.protocol import faithfulness, fit_cost, in_fresh_process, load_c
 from benchmarks.sst2 import sentences
 from captum_amortized import FastAblation, metrics
 
-MAX_QUERIES = (600, 1500, 4000, 12_000)
+MAX_QUERIES = (600, 1500, 4000)
 
 
 def measure(max_queries: int, split: str) -> dict:

@@ -2,6 +2,8 @@
 
 import json
 import os
+import random
+import re
 import tarfile
 import urllib.request
 import zipfile
@@ -11,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from huggingface_hub import hf_hub_download
+from PIL import Image, ImageOps
 
 CACHE = Path(__file__).parent / ".cache"
 
@@ -30,6 +33,8 @@ _HEADLINES = (
     "https://raw.githubusercontent.com/mhjabreel/CharCnn_Keras/master/data/ag_news_csv/test.csv"
 )
 _MOVIES = "https://www.eraserbenchmark.com/zipped/movies.tar.gz"
+_IMAGENETTE = "https://s3.amazonaws.com/fast-ai-imageclas/imagenette2-160.tgz"
+_VOWELS = "https://archive.ics.uci.edu/static/public/128/japanese+vowels.zip"
 _ADULT_TRAINING_ROWS = 32_561
 
 
@@ -53,6 +58,33 @@ def images(name: str, split: str) -> tuple[np.ndarray, np.ndarray]:
             return arrays["images"], arrays["labels"]
     columns = _download(name, split).with_format("numpy")[:]
     return columns["image"], columns["label"]
+
+
+def imagenette(split: str) -> np.ndarray:
+    """600 training or 200 test images of Imagenette (Howard, 2019), as 128 by 128 bytes."""
+    if os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        return images("imagenette", split)[0]
+    part, count = ("train", 600) if split == "train" else ("val", 200)
+    with tarfile.open(_fetch(_IMAGENETTE)) as archive:
+        files = sorted(
+            (x for x in archive if x.isfile() and f"/{part}/" in x.name), key=lambda x: x.name
+        )
+        drawn = sorted(random.Random(0).sample(files, count), key=lambda x: x.offset)
+        opened = (Image.open(archive.extractfile(x)).convert("RGB") for x in drawn)
+        return np.stack([ImageOps.fit(picture, (128, 128)) for picture in opened])
+
+
+def vowels(split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Japanese Vowels (Kudo et al., 1999): series padded to 29 steps, lengths and speakers."""
+    if folder := os.environ.get("CAPTUM_AMORTIZED_DATA"):
+        with np.load(Path(folder, "japanese_vowels", f"{split}.npz")) as arrays:
+            return arrays["series"], arrays["lengths"], arrays["labels"]
+    with zipfile.ZipFile(_fetch(_VOWELS)) as archive:
+        blocks = re.split(r"\n\s*\n", archive.read(f"ae.{split}").decode().strip())
+        counts = list(map(int, archive.read(f"size_ae.{split}").split()))
+    series = [np.loadtxt(block.splitlines(), dtype=np.float32) for block in blocks]
+    padded = np.stack([np.pad(x, ((0, 29 - len(x)), (0, 0))) for x in series])
+    return padded, np.array(list(map(len, series))), np.repeat(range(len(counts)), counts)
 
 
 def sst2(split: str) -> list[str]:
@@ -89,6 +121,14 @@ def stopwords() -> list[str]:
     return nltk.corpus.stopwords.words("english")
 
 
+def _fetch(url: str) -> Path:
+    if not (path := CACHE / url.rpartition("/")[2]).exists():
+        CACHE.mkdir(exist_ok=True)
+        with urllib.request.urlopen(url) as response:
+            path.write_bytes(response.read())
+    return path
+
+
 def _download(name: str, split: str):
     from datasets import load_dataset
 
@@ -112,11 +152,7 @@ def _download_hatexplain(split: str) -> pd.DataFrame:
 
 
 def _download_movies(split: str) -> pd.DataFrame:
-    if not (path := CACHE / "movies.tar.gz").exists():
-        CACHE.mkdir(exist_ok=True)
-        with urllib.request.urlopen(_MOVIES) as response:
-            path.write_bytes(response.read())
-    with tarfile.open(path) as archive:
+    with tarfile.open(_fetch(_MOVIES)) as archive:
         files = {x.name: archive.extractfile(x).read().decode() for x in archive if x.isfile()}
     rows = []
     listed = files[f"movies/{split.replace('validation', 'val')}.jsonl"]

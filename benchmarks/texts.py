@@ -26,7 +26,6 @@ OURS = "FastAblation"
 _METRICS = {
     "comprehensiveness": metrics.comprehensiveness,
     "comprehensiveness_5": partial(metrics.comprehensiveness, k=0.05),
-    "post_hoc_accuracy": metrics.post_hoc_accuracy,
 }
 _N_REVIEWS, _N_STORIES, _N_PAIRS = 50, 500, 100
 _SHARE_MISMATCHED = 1 / 3

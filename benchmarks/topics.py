@@ -1,7 +1,9 @@
 """A small encoder, fine-tuned once on the four topics of AG News."""
 
 from pathlib import Path
+from typing import Any
 
+import pandas as pd
 import torch
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -23,8 +25,15 @@ def topic_model() -> Path:
     tokenizer.save_pretrained(folder)
     model = AutoModelForSequenceClassification.from_pretrained(
         _ENCODER, id2label=dict(enumerate(_TOPICS))
-    ).train()
-    frame = data.table("ag_news", "train")
+    )
+    train(model, tokenizer, data.table("ag_news", "train"))
+    model.save_pretrained(folder)
+    return folder
+
+
+def train(model: Any, tokenizer: Any, frame: pd.DataFrame) -> None:
+    """One epoch on a frame's texts and labels."""
+    model.train()
     batches = torch.randperm(len(frame)).split(_BATCH_SIZE)
     optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
@@ -41,5 +50,4 @@ def topic_model() -> Path:
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-    model.save_pretrained(folder)
-    return folder
+    model.eval()
