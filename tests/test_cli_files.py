@@ -55,6 +55,9 @@ TABLES = {
     "blank.csv": "\n" + table(rows=[*ROWS[:3], [], ["", ""], *ROWS[3:], []]),
     "title.csv": "Reviews, as of May\n\n" + table(),
     "padded_title.csv": "Reviews;\n;\n" + table(delimiter=";"),
+    "plain_title.csv": "Reviews\n" + table(),
+    "comma_title.csv": "Reviews, as of May\n" + table(),
+    "array": json.dumps([{"id": i, "text": x} for i, x in ROWS]),
     "clean.jsonl": json_lines(),
     "blank.jsonl": "\n" + json_lines("TEXT").replace("\n{", "\n\n{"),
     "array.json": json.dumps([{"id": i, "text": x} for i, x in ROWS], indent=1),
@@ -80,6 +83,22 @@ def test_lines_of_text_stay_aligned(read):
     assert [x.text for x in read("a.txt", "\r\n".join(texts) + "\r\n")] == texts
 
 
+@pytest.mark.parametrize(
+    ("name", "contents", "texts"),
+    [
+        ("a.csv", "id,type,body\n1,image,a\n2,text,b\n3,text,c\n4,video,d\n", list("abcd")),
+        ("a.csv", "type,body\ntext,a\n\ntext,b\nimage,c\n", list("abc")),
+        ("a.csv", "review\ngood\ntext\nfine\n", ["good", "text", "fine"]),
+        ("a.csv", "review\nA, b\nC, d\nE, f\n", ["A, b", "C, d", "E, f"]),
+        ("a.csv", "My export\n\nreview\na\nb\n", ["a", "b"]),
+        ("a.tsv", 'text\n"Great" is the word\n', ['"Great" is the word']),
+        ("a.txt", "[1] A note\n[2] Another\n", ["[1] A note", "[2] Another"]),
+    ],
+)
+def test_a_row_is_not_taken_for_the_header(read, name, contents, texts):
+    assert [x.text for x in read(name, contents)] == texts
+
+
 def test_a_tsv_without_quoting(read):
     records = read("a.tsv", 'sentence\tlabel\n"Good" is too kind\t0\n"No end\t1\n')
     assert [x.text for x in records] == ['"Good" is too kind', '"No end']
@@ -87,7 +106,8 @@ def test_a_tsv_without_quoting(read):
 
 def test_pairs_and_files_without_a_header(read):
     said = {"text_column": "2", "has_header": False}
-    assert read("a.csv", "1,a,b\n2,c,d\n", pair="3", **said) == [(("a", "b"), {}), (("c", "d"), {})]
+    for contents in ("1,a,b\n2,c,d\n", "sep=;\n1;a;b\n2;c;d\n"):
+        assert read("a.csv", contents, pair="3", **said) == [(("a", "b"), {}), (("c", "d"), {})]
 
 
 @pytest.mark.parametrize(
@@ -98,6 +118,10 @@ def test_pairs_and_files_without_a_header(read):
         ("cp1252", "Der Film war schön, aber für meinen Geschmack größtenteils zu lang."),
         ("cp1252", "Not worth £5 – don’t go"),
         ("cp1250", "Ten film był świetny, chociaż zakończenie mogło być dużo lepsze."),
+        ("cp1250", "Skvělý film, vřele doporučuji všem přátelům."),
+        ("cp1250", "Kitűnő film, a szereplők is nagyon jók voltak, örülök."),
+        ("cp1250", "Odličan film, svakako ću ga preporučiti."),
+        ("utf-16-le", "Замечательный кинофильм"),
         ("cp932", "この映画はとても面白かったですが、最後は少し長すぎました。"),
     ],
 )
@@ -116,6 +140,8 @@ def test_a_windows_encoding_is_right_or_asked_for(read, encoding, text):
     [
         ("a.csv", "title,summary\na,b\n", "'title', 'summary'.*--text-column"),
         ("a.csv", "review,comment\na,b\n", "'review', 'comment'.*--text-column"),
+        ("a.csv", "Reviews,,\nid,stars,opinion\n1,5,a\n2,1,b\n", "'opinion'.*--text-column"),
+        ("a.csv", "Reviews\nid,stars,opinion\n1,5,a\n2,1,b\n", "'opinion'.*--text-column"),
         ("a.csv", "a fine film\na poor one\n", "header or a text.*--no-header"),
         ("a.csv", "id,text\n1,a\n2,b\n3,a, b\n", "Line 4 of a.csv has 3 cells"),
         ("a.csv", 'id,text\n1,"never closed\n2,b\n', "Line 2 of a.csv is not valid CSV"),

@@ -121,6 +121,12 @@ def test_every_form_of_a_picture_gives_the_same_scores(tmp_path):
         assert found.scores == pytest.approx(expected, abs=1e-5)
 
 
+def test_a_picture_of_16_bits_is_scaled():
+    grey, classifier = np.array(planted(1)[0][0].convert("L")), fitted("vit").forward_func
+    deep = Image.fromarray(grey.astype(np.uint16) * 257)
+    assert torch.equal(classifier.encode(deep), classifier.encode(Image.fromarray(grey)))
+
+
 def test_the_overlay_shows_the_picture_and_marks_the_patch():
     [picture], _, [place] = planted(1, seed=3)
     [found] = fitted("vit").explain(picture)

@@ -255,6 +255,17 @@ def test_a_failed_save_leaves_the_previous_one(
     assert torch.equal(load(folder, linear).attribute(X), table_explainer.attribute(X))
 
 
+def test_saving_again_renews_the_card_unless_it_was_edited(folder):
+    (folder / "explainer.json").chmod(0o600)
+    quick_fit(L2X(linear), rows(60)).save_pretrained(folder)
+    assert (folder / "explainer.json").stat().st_mode & 0o777 == 0o600
+    card = (folder / "README.md").read_text()
+    assert "L2X" in card
+    (folder / "README.md").write_text(edited := card.replace("L2X", "L2X, for our shop"))
+    quick_fit(FastSHAP(linear), rows(60)).save_pretrained(folder)
+    assert (folder / "README.md").read_text() == edited
+
+
 def test_saving_again_replaces_only_its_own_files(folder):
     for name in ("README.md", "model.safetensors"):
         (folder / name).write_text("mine")

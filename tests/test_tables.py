@@ -84,10 +84,20 @@ def test_the_model_gets_the_frame_that_was_given():
     frame = people(30)[0].assign(
         day=pd.date_range("2020-01-01", periods=30), count=pd.array([1, None, 3] * 10, "Int64")
     )
+    frame = frame.assign(id=np.arange(30) + 2**60, code=pd.Series([1, 2, 3] * 10, dtype=object))
     seen = []
     table = TableModel(lambda given: seen.append(given) or np.zeros(len(given)), frame)
     table(table.encode(frame))
-    pd.testing.assert_frame_equal(seen[0], frame)
+    pd.testing.assert_frame_equal(seen[0], frame, check_exact=True)
+    assert seen[0].map(str).equals(frame.map(str))
+
+
+def test_a_checkpoint_of_other_background_rows_is_refused(tmp_path):
+    x = rows(60, 3).numpy()
+    model = LinearRegression().fit(x, x[:, 0])
+    quick_fit(FastSHAP(TableModel(model, x, x[:5])), x, checkpoint_dir=tmp_path)
+    with pytest.raises(ValueError, match="checkpoint"):
+        quick_fit(FastSHAP(TableModel(model, x, x[5:10])), x, checkpoint_dir=tmp_path)
 
 
 SMALL = pd.DataFrame({"a": [0.5, 0.5, 8.0, np.nan], "b": ["x", "y", "y", None]})

@@ -92,7 +92,7 @@ def find_layout(lines: Lines, name: str, column: str | None, *, has_header: bool
     if not candidates:
         return Layout(_NO_DELIMITER, (column or "text",))
     if has_header:
-        evidence, layout = max(candidates, key=lambda pair: pair[0])
+        evidence, layout = max(_without_titles(candidates), key=lambda pair: pair[0])
         if evidence.width == 1 and not evidence.strength and column is None:
             raise ValueError(
                 f"It is unclear whether {layout.names[0]!r:.60} in {name} is a header or a text. "
@@ -102,9 +102,10 @@ def find_layout(lines: Lines, name: str, column: str | None, *, has_header: bool
         first = (pair for pair in candidates if pair[0].earliness == 0)
         evidence, layout = max(first, key=lambda pair: (pair[0].is_regular, pair[0].width))
         numbers = range(1, (evidence.width if evidence.is_regular else 1) + 1)
-        layout = Layout(layout.delimiter, tuple(map(str, numbers)))
+        is_declared = _DECLARATION.fullmatch(next(iter(lines()))) is not None
+        layout = Layout(layout.delimiter, tuple(map(str, numbers)), int(is_declared))
     if len(layout.names) == 1:
-        return replace(layout, delimiter=_NO_DELIMITER)
+        layout = replace(layout, delimiter="\t" if name.lower().endswith(".tsv") else _NO_DELIMITER)
     return _with_quoting(layout, lines) if layout.delimiter == "\t" else layout
 
 
@@ -115,17 +116,50 @@ def _candidates(lines: Lines, column: str | None) -> Iterator[tuple[_Evidence, L
         for i, (end, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
             widths = [len(below) for _, below in rows[i + 1 :]]
             is_regular = 2 * widths.count(len(cells)) > len(widths)
-            # Further down, a word between a text's commas must not pass for a name.
-            is_credible = not i or is_regular or len(cells) == 1
+            # Further down, a cell or a word between a text's commas must not pass for a name.
+            is_credible = not i or (
+                (is_regular or len(cells) == 1) and _follows_titles(rows[: i + 1], column)
+            )
             evidence = _Evidence(
                 max(strength(cell, column) for cell in cells) * is_credible,
-                sum(bool(cell.strip()) for cell in cells) > 1 and is_credible,
+                _n_filled(cells) > 1 and is_credible,
                 is_regular,
                 -i,
                 len(cells),
             )
-            is_spaced = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
-            yield evidence, Layout(delimiter, tuple(x.strip() for x in cells), end, is_spaced)
+            names = tuple(x.strip() for x in cells)
+            yield evidence, Layout(delimiter, names, end, _is_spaced(cells))
+
+
+def _follows_titles(rows: list[tuple[int, list[str]]], column: str | None) -> bool:
+    """Whether the last row is set off from those above, and they are no header and data."""
+    *above, (end, cells) = rows
+    is_widest = all(
+        _n_filled(x) < _n_filled(cells) or (_is_spaced(x) and not _is_spaced(cells))
+        for _, x in above
+    )
+    has_header = any(strength(name, column) for _, x in above for name in x)
+    is_apart = len(above) == 1 and end > above[0][0] + 1 and not has_header
+    is_asked = column is not None and not has_header
+    return is_widest or is_apart or is_asked
+
+
+def _without_titles(candidates: list[tuple[_Evidence, Layout]]) -> list[tuple[_Evidence, Layout]]:
+    """One word above a table of several columns is its title, even if it is "Reviews"."""
+    tables = [
+        (evidence, layout)
+        for evidence, layout in candidates
+        if evidence.has_several_names and evidence.is_regular and not layout.is_spaced
+    ]
+    return tables + [x for x in candidates if x[0].strength == 2] if tables else candidates
+
+
+def _n_filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _is_spaced(cells: list[str]) -> bool:
+    return len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
 
 
 def _sample(layout: Layout, lines: Lines) -> list[tuple[int, list[str]]]:

@@ -23,6 +23,7 @@ from captum_amortized.display import page
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.display.markup import explanation_ansi
 from captum_amortized.display.tables import printable
+from captum_amortized.files.writing import move_over
 
 Row = dict[str, Any]
 
@@ -78,7 +79,7 @@ def explain(
         rows = _explained(explainer, records, draft.size, options, quiet=quiet)
         draft.extend(encoded(json_line(row)) for row in rows)
         if to == "jsonl":
-            draft.path.replace(place.resolve())
+            move_over(draft.path, place.resolve())
         elif to == "html":
             write(_as_page(draft, records, model, explainer), output)
         else:

@@ -62,7 +62,9 @@ class Source:
         if kind == "jsonl":
             return _json(lines, self.name, f"JSON, {encoding}")
         layout = find_layout(lines, self.name, self.text_column, has_header=self.has_header)
-        return Table(layout.names, partial(layout.rows, lines, self.name), f"a table, {encoding}")
+        start = f" from line {layout.n_skipped + 1}" * (layout.n_skipped > 1)
+        rows = partial(layout.rows, lines, self.name)
+        return Table(layout.names, rows, f"a table{start}, {encoding}")
 
     def _lines(self, encoding: str) -> Iterator[str]:
         try:
@@ -72,8 +74,10 @@ class Source:
             raise ValueError(f"{self.name} is not valid {encoding}: {error}. {_ADVICE}") from None
 
     def _guess(self, lines: Lines) -> str:
+        first = _first_filled(lines)
+        document = "".join(lines()) if first.startswith("[") else first
         with suppress(ValueError):
-            if isinstance(parse_json(_first_filled(lines), self.name), dict):
+            if isinstance(parse_json(document, self.name), dict | list):
                 return "jsonl"
         is_implied = self.text_column is not None or not self.has_header
         return "csv" if is_implied or is_table(lines) else "text"

@@ -16,6 +16,7 @@ MISSING = -(2.0**100)
 #: A cell that is to be filled from background rows.
 REMOVED = 2.0**100
 
+_LARGEST_EXACT = 2**53
 _LEARNING = threading.Lock()
 
 
@@ -26,7 +27,7 @@ class Column:
     Attributes:
         name: Its label in the frame.
         dtype: The type that the model gets it in.
-        categories: If it holds no numbers or times, its values, whose places are their codes.
+        categories: If floats cannot hold its cells, its values, whose places are their codes.
             Values that appear later are added at the end.
         ordered: For pandas's own categories, whether they have an order.
     """
@@ -41,7 +42,9 @@ class Column:
         """Describe a column from a sample of it."""
         if cells.dtype == "category":
             return cls(cells.name, "category", cells.cat.categories.tolist(), cells.cat.ordered)
-        is_number = cells.infer_objects().dtype.kind in "iufmM"
+        is_number = cells.infer_objects().dtype.kind in "fmM" or (
+            cells.dtype.kind in "iu" and not (cells.abs() > _LARGEST_EXACT).any()
+        )
         column = cls(cells.name, str(cells.dtype), None if is_number else [])
         column.encode(cells)
         return column
@@ -109,7 +112,7 @@ class Column:
         if has_gaps and isinstance(dtype, np.dtype):
             return False
         if self.categories is not None:
-            return all(isinstance(x, bool) for x in self.categories)
+            return all(isinstance(x, bool if dtype.kind == "b" else int) for x in self.categories)
         return bool((known.astype(getattr(dtype, "numpy_dtype", dtype)) == known).all())
 
     def _numbers(self, cells: "pandas.Series") -> np.ndarray:

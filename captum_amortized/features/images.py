@@ -48,7 +48,10 @@ def open_picture(item: Any, mode: str) -> Image.Image:
         if array.ndim == 3 and array.shape[2] > 4:
             array = np.moveaxis(array, 0, 2)
         item = Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
-    return ImageOps.exif_transpose(item).convert(mode)
+    upright = ImageOps.exif_transpose(item)
+    if upright.mode.startswith("I;16"):  # Pillow would clip it to 255.
+        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    return upright.convert(mode)
 
 
 def _without_label(item: Any) -> Any:

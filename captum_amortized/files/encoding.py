@@ -1,6 +1,7 @@
 """The encoding of a text file."""
 
 import codecs
+from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,12 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_WESTERN = "cp1252"
+_WESTERN, _CENTRAL = "cp1252", "cp1250"
+_WESTERN_ALPHABETS = (
+    *("àâçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúüºª", "àáâãçéêíóôõúºª", "àèéìòù", "àçéèíïóòúü"),
+    *("åæøéô", "åäöé", "áæðéíóöúýþ"),
+)
+_SHARE_OF_STRAYS = 0.005
 _WINDOWS = (*(f"cp{n}" for n in (1252, 1250, 1251, *range(1253, 1259), 932, 949, 950)), "gb18030")
 _BLOCK = 2**16
 _MOST_EVIDENCE = 2**14
@@ -31,10 +37,11 @@ def detect_encoding(path: Path, advice: str, name: object = None) -> str:
         head = file.read(_BLOCK)
     if marked := [encoding for mark, encoding in _MARKS.items() if head.startswith(mark)]:
         return marked[0]
-    is_wide = head.count(0) > len(head) / 8
+    # In UTF-16, every other byte of most alphabets is below 8.
+    is_wide = sum(map(head.count, range(8))) > len(head) / 8
     if not is_wide and _is_utf8(path):
         return "utf-8"
-    if is_wide:
+    if is_wide or 0 in head:
         fitting = _best_fits(head, ("utf_16_le", "utf_16_be"))
     else:
         fitting = _best_fits(_evidence(path, advice, name or path), _WINDOWS)
@@ -76,11 +83,23 @@ def _evidence(path: Path, advice: str, name: object) -> bytes:
 
 
 def _best_fits(data: bytes, encodings: tuple[str, ...]) -> list[str]:
-    """Western Europe's code page wins a tie: most files that fit several are English."""
+    """Western Europe's code page wins a tie, unless no language would be spelled like that."""
     from charset_normalizer import from_bytes
 
     matches = list(from_bytes(data, cp_isolation=list(encodings), enable_fallback=False))
     best = [x for x in matches if not matches[0] < x]
-    if any(_WESTERN in x.could_be_from_charset for x in best):
+    if not any(_WESTERN in x.could_be_from_charset for x in best):
+        return [x.encoding for x in best]
+    if _looks_western(data.decode(_WESTERN)):
         return [_WESTERN]
-    return [x.encoding for x in best]
+    return list(dict.fromkeys([*(x.encoding for x in best), _WESTERN, _CENTRAL]))
+
+
+def _looks_western(text: str) -> bool:
+    """Whether its accents are those of one language, but for a few foreign names."""
+    letters = Counter(filter(str.isalpha, text.lower()))
+    strays = (
+        sum(n for letter, n in letters.items() if not letter.isascii() and letter not in alphabet)
+        for alphabet in _WESTERN_ALPHABETS
+    )
+    return min(strays) <= _SHARE_OF_STRAYS * letters.total()

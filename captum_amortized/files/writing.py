@@ -1,8 +1,10 @@
 """Files that are replaced whole or not at all."""
 
 import os
+import shutil
 import uuid
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -22,7 +24,14 @@ def replace_files(contents: Mapping[Path, bytes | Iterable[bytes]]) -> None:
             except OSError as error:
                 raise OSError(error.errno, error.strerror, str(path)) from error
         for path, draft in drafts.items():
-            draft.replace(path)
+            move_over(draft, path)
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+def move_over(draft: Path, path: Path) -> None:
+    """Put a file in the place of another, with that one's permissions."""
+    with suppress(OSError):
+        shutil.copymode(path, draft)
+    draft.replace(path)

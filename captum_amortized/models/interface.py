@@ -123,6 +123,11 @@ class ExplainedModel:
         """``(B, d)``: the tokens saved by removing each feature, or ``None`` if none are."""
         return None
 
+    @property
+    def removal_rule(self) -> Tensor | None:
+        """Whatever decides the outputs for masked inputs, and cannot be seen in those."""
+        return None
+
     def empty_keys(self, features: Features) -> Sequence[Hashable] | None:
         """For each example, a key shared by all that look alike with every feature removed.
 

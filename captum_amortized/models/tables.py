@@ -56,6 +56,10 @@ class TabularModel(ExplainedModel):
     def dtype(self) -> torch.dtype:
         return torch.float64
 
+    @property
+    def removal_rule(self) -> Tensor:
+        return self.table._background
+
     def describe_outputs(self, raw: Tensor, kind: str | None) -> OutputSpace:
         names, kind = self.output_names, kind or self.output_kind
         if kind is None and self._method == "decision_function":

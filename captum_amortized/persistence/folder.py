@@ -24,7 +24,6 @@ SETTINGS_FILE = "explainer.json"
 
 _FORMAT = "captum_amortized"
 _CARD_FILE = "README.md"
-_CARD_MARK = f"library_name: {_FORMAT}\n"
 _WEIGHTS_FILE = re.compile(r"explainer-([0-9a-f]{16})\.safetensors")
 _WEIGHTS_PATTERN = "explainer-*.safetensors"
 _SEAL = "checksum/settings"
@@ -44,8 +43,9 @@ def write_folder(
 
     earlier = check_writable(folder)
     card_path = folder / _CARD_FILE
-    if not card_path.exists() or _CARD_MARK.encode() in card_path.read_bytes():
-        contents[card_path] = f"---\n{_CARD_MARK}---\n\n{card}".encode(errors="backslashreplace")
+    if not card_path.exists() or _is_signed(card_path.read_bytes()):
+        text = f"---\nlibrary_name: {_FORMAT}\n---\n\n{card}"
+        contents[card_path] = _signed(text.encode(errors="backslashreplace"))
     replace_files(contents)
     if earlier != weights_name and _WEIGHTS_FILE.fullmatch(earlier):
         (folder / earlier).unlink(missing_ok=True)
@@ -115,6 +115,15 @@ def _read_settings(folder: Path) -> dict[str, Any]:
 
 def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _signed(card: bytes) -> bytes:
+    """The card with its checksum, by which a later save knows that nobody has edited it."""
+    return card + f"\n<!-- {_digest(card)} -->\n".encode()
+
+
+def _is_signed(card: bytes) -> bool:
+    return card == _signed(card.rpartition(b"\n<!-- ")[0])
 
 
 def _seal(settings: dict[str, Any]) -> Tensor:

@@ -19,7 +19,8 @@ def first_outputs(model: ExplainedModel, features: Features, journal: Journal | 
     first, rest = torch.arange(len(features)).tensor_split([_N_ASKED_AGAIN])
     raw = run_model(model, features, rows=first).cpu()
     if journal is not None:
-        journal.check_model(vars(features.take(first)), raw, half=is_half_precision(model.dtype))
+        asked = vars(features.take(first)), model.removal_rule
+        journal.check_model(asked, raw, half=is_half_precision(model.dtype))
     if not len(rest):
         return raw
     others = run_model(model, features, rows=rest, journal=journal).cpu()
