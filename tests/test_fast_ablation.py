@@ -10,7 +10,7 @@ from captum_amortized.testing import problems
 from captum_amortized.training.examples import Examples
 from captum_amortized.training.windows import in_windows
 from tests.families import tiny
-from tests.helpers import correlation, count_examples, quick_fit, rows
+from tests.helpers import correlation, count_examples, linear, quick_fit, rows
 
 
 def test_the_scores_of_a_sum_are_its_terms():
@@ -102,3 +102,12 @@ def test_long_texts_are_learned_in_windows_and_judged_whole():
     assert sum(lengths) / len(lengths) < 40
     assert lengths.count(120 + 2) >= 2 * report.n_examples
     assert report.n_trained + report.n_examples < 40
+
+
+@pytest.mark.parametrize("has_own_baselines", [False, True])
+def test_a_budget_of_any_size_is_used(has_own_baselines):
+    baselines = rows(300, seed=1) if has_own_baselines else None
+    for budget in range(500, 506):
+        options = {"baselines": baselines, "max_queries": budget, "epochs": 3}
+        report = quick_fit(FastAblation(linear), rows(300), **options).report
+        assert 0.9 * budget < report.queries <= budget

@@ -18,6 +18,7 @@ from captum_amortized import (
     ImageClassifier,
     compare,
 )
+from captum_amortized.schemas.interface import Context
 from tests.helpers import count_examples, quick_fit, rows
 from tests.test_check_explainer import EXPORTED
 
@@ -83,7 +84,7 @@ def trained(family):
 @cache
 def fitted(family):
     classifier = ImageClassifier(trained(family), PROCESSOR, patch_size=PATCH)
-    return quick_fit(FastAblation(classifier, k=1), planted(200)[0], max_queries=2500, epochs=8)
+    return quick_fit(FastAblation(classifier, k=1), planted(200)[0], max_queries=2500, epochs=14)
 
 
 @pytest.mark.parametrize("family", ["resnet", "vit"])
@@ -119,6 +120,18 @@ def test_every_form_of_a_picture_gives_the_same_scores(tmp_path):
     for form in forms:
         [found] = explainer.explain(form)
         assert found.scores == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_evidence_averages_to_the_predicted_logit():
+    """A ResNet's head is linear in the mean of its last map."""
+    explainer, x = fitted("resnet"), pixels_of(planted(4, seed=5)[0])
+    model, state = explainer.forward_func.model, explainer._fitted()
+    features = state.schema.features((x,), Context())
+    _, states = state.oracle.read(features, state.blueprint.layers)
+    logits = model(x).logits
+    unbiased = logits - model.classifier[1].bias
+    expected = unbiased[range(4), logits.argmax(dim=1)] - unbiased.mean(dim=1)
+    torch.testing.assert_close(states[..., -1].float().sinh().mean(1), expected, rtol=0.01, atol=0)
 
 
 def test_a_picture_of_16_bits_is_scaled():

@@ -33,6 +33,7 @@ class ExplainedModel:
         output_names: Their names, if it has any.
         root: The module whose layers can be named, if there is one alone.
         hidden_layers: Those of its hidden states that an explainer reads, if it offers any.
+        n_evidence: How many numbers after those states say outright what speaks for the prediction.
         offers_embeddings: Whether it has pretrained input embeddings for ``embed``.
         layout: How networks read its inputs, if their shapes do not tell.
         embedding: For a model of texts, the module that embeds token ids.
@@ -42,6 +43,7 @@ class ExplainedModel:
     output_kind: str | None = None
     output_names: tuple[str, ...] | None = None
     hidden_layers: Layers = ()
+    n_evidence = 0
     offers_embeddings = False
     layout: str | None = None
     embedding: nn.Module | None = None

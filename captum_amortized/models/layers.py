@@ -108,6 +108,14 @@ def states_per_feature(
     return torch.cat(pooled, dim=2)
 
 
+def evidence_per_feature(features: Features, state: Tensor, directions: Tensor) -> Tensor:
+    """``(B, d)``: how far the states under each patch point in its image's direction."""
+    vectors, places = _placed(features.inputs, state.float(), convolved=False)
+    if places is None or vectors.shape[2] != directions.shape[1]:
+        return vectors.new_zeros(features.valid.shape)
+    return (_shares(features, places, vectors.shape[1]) @ (vectors @ directions[..., None]))[..., 0]
+
+
 def _placed(
     inputs: tuple[Tensor, ...], state: Tensor, *, convolved: bool
 ) -> tuple[Tensor, Tensor | None]:

@@ -104,7 +104,8 @@ class NetworkFactory:
                 states = sequences.FrozenVectors(plan.backbone_width, contextual=True)
                 return sequences.SequenceBackbone(states)
             own = images.Places() if plan.layout == "image" else self.backbone(light=True)
-            return StateBackbone(plan.backbone_width, own)
+            n_evidence = 0 if isinstance(plan.layers[0], str) else self._model.n_evidence
+            return StateBackbone(plan.backbone_width, own, n_evidence)
         if plan.layout in ("table", "frame"):
             return tables.TableBackbone(self._columns())
         if plan.layout == "series":

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from captum_amortized.display.tables import text_table
@@ -13,6 +14,8 @@ from captum_amortized.features.ranking import describe_k
 _MOST_CLASSES_SHOWN = 12
 _PEER_QUERIES = 200
 _FIGURES = ("sufficiency", "comprehensiveness")
+
+_LONGEST_LIST = 400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,8 +133,10 @@ class Report(Quality):
         if self.n_truncated:
             notes.insert(0, f"Truncated to fit the model: {self.n_truncated:,} inputs.")
         if self.rare_classes:
-            shown = ", ".join(self.rare_classes[:50])
-            more = f" and {len(self.rare_classes) - 50} more" if len(self.rare_classes) > 50 else ""
+            lengths = accumulate(len(name) + 2 for name in self.rare_classes)
+            n_shown = max(sum(length <= _LONGEST_LIST for length in lengths), 1)
+            shown, n_more = "; ".join(self.rare_classes[:n_shown]), len(self.rare_classes) - n_shown
+            more = f", and {n_more} more in rare_classes" * bool(n_more)
             notes.insert(0, f"Too few examples to judge: {shown}{more}.")
         return "\n".join(lines + [textwrap.fill(note, 88) for note in notes])
 

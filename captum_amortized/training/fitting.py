@@ -150,8 +150,11 @@ def _fill_caches(
     """Which training examples were truncated, their cache, and that of early stopping."""
     budget, pool, stopping = plan.budget, plan.pool, plan.stopping
     oracle, layers, recipe = plan.state.oracle, plan.state.blueprint.layers, method.recipe()
-    masks_each = budget.queries_each
-    queries = query_limit - oracle.queries - preflight.N_CHECKED - len(stopping) * (1 + masks_each)
+    # Masks come with the answer for an empty input, which the examples may or may not share.
+    empties = oracle.model.empty_keys(pool.features) if recipe.queries else ()
+    masks_each = budget.queries_each + (empties is None)
+    queries = query_limit - oracle.queries - preflight.N_CHECKED - len(set(empties or ()))
+    queries -= len(stopping) * (1 + masks_each)
     expected = min(len(pool), queries // (1 + masks_each)) + len(stopping)
     with counting(oracle, "Reading inputs", expected, schedule):
         held = Reading.of(stopping.features, oracle, layers)
