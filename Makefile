@@ -16,6 +16,7 @@ lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
 
 docs: $(VENV)/installed-docs
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build

@@ -2,6 +2,7 @@
 
 from captum_amortized._version import __version__
 from captum_amortized.base import AmortizedAttribution
+from captum_amortized.corpus_refinement import refine_corpus
 from captum_amortized.diagnostics import compare, summarize
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import FaithfulnessWarning, NotFittedError
@@ -24,7 +25,6 @@ from captum_amortized.methods.vibi import VIBI
 from captum_amortized.models.image_classifier import ImageClassifier
 from captum_amortized.models.table_model import TableModel
 from captum_amortized.models.text_classifier import TextClassifier
-from captum_amortized.refinement.corpus import refine_corpus
 from captum_amortized.report.report import Report
 
 __all__ = [

@@ -8,7 +8,7 @@ import torch
 from transformers import pipeline
 
 from captum_amortized import AmortizedAttribution, FastSHAP
-from captum_amortized.demo.__main__ import MODEL
+from captum_amortized.demo import MODEL
 
 
 @pytest.fixture(scope="module")

@@ -140,7 +140,7 @@ def test_a_corpus_stays_within_its_budget(queries, text_explainer, cue_texts):
 
 
 def test_a_corpus_spends_on_the_inputs_that_need_it(monkeypatch):
-    monkeypatch.setattr("captum_amortized.refinement.corpus._PORTION", 16)
+    monkeypatch.setattr("captum_amortized.corpus_refinement._PORTION", 16)
     easy = torch.tensor([30.0, 0, 30, -40, 50, 0, 0, 0, 0, 0]).expand(36, -1)
     hard = rows(4, 10, seed=2)
     x, explainer = torch.cat([easy[:20], hard, easy[20:]]), with_scores(rough)

@@ -49,7 +49,7 @@ def demo(model: ModelChoice, output: Path, max_queries: int, quiet: bool) -> Non
             f"FastAblation explains {model.name} on sentences that it was not fitted on."
         ),
         page.explanations(((x, "") for x in explanations), len(explanations)),
-        page.trust(explainer.report),
+        page.trust(str(explainer.report)),
     )
     write(parts, output)
     tell(f"Wrote {output.resolve()}.")

@@ -142,7 +142,7 @@ def _as_page(
         page.heading("What drives each class"),
         page.paragraph("Each text has one vote, which its top three features share."),
         summarize(_stored(draft))._repr_html_(),
-        page.trust(explainer.report),
+        page.trust(str(explainer.report)),
         page.heading("The texts"),
         page.explanations(map(_annotated, _stored(draft)), records.size),
     )

@@ -3,14 +3,10 @@
 from collections.abc import Iterable, Iterator
 from html import escape
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.display.layout import AGAINST_TARGET, FOR_TARGET, Piece, caption, lines
 from captum_amortized.display.markup import shade
-
-if TYPE_CHECKING:
-    from captum_amortized.report.report import Report
 
 _N_LEVELS, _PER_SECTION = 10, 100
 _SIGNS = {FOR_TARGET: "p", AGAINST_TARGET: "n"}
@@ -61,12 +57,12 @@ def paragraph(text: str) -> str:
     return f"<p>{escape(text)}</p>\n"
 
 
-def trust(report: "Report") -> str:
+def trust(report: str) -> str:
     """A section with an explainer's report."""
     return (
         heading("Can the explanations be trusted?")
         + paragraph("The fit asked the model again, with only the top features and without them.")
-        + f"<pre>{escape(str(report))}</pre>\n"
+        + f"<pre>{escape(report)}</pre>\n"
     )
 
 
