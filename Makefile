@@ -2,15 +2,25 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := build/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint docs benchmarks
+.PHONY: demo install test test-oldest lint docs package benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/captum-amortized demo
 
+install: $(VENV)/installed-test $(VENV)/installed-lint $(VENV)/installed-docs
+
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest
+
+# Each lower bound of setup.cfg becomes a pin: torch>=2.4 is torch==2.4.*.
+test-oldest:
+	$(PYTHON) -m venv $(OLDEST)
+	sed -n 's/^  *\(.*\)>=\(.*\)/\1==\2.*/p' setup.cfg >$(OLDEST)/constraints.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/constraints.txt --editable '.[test]'
+	$(OLDEST)/bin/python -m pytest
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -19,7 +29,10 @@ lint: $(VENV)/installed-lint
 	$(BIN)/lint-imports
 
 docs: $(VENV)/installed-docs
-	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs docs/_build/html
+
+package:
+	PYTHON=$(PYTHON) .ci/package
 
 benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.sst2

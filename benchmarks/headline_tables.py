@@ -63,6 +63,22 @@ def _sst2_headline() -> str:
     )
 
 
+def _sst2_choice() -> str:
+    ours = {name: row for name, row in sst2_rows().items() if "fit" in row}
+    ranked = sorted(ours.items(), key=lambda item: -np.mean(item[1]["comprehensiveness"]))
+    return markdown(
+        ["Method", "Comprehensiveness ↑", "Post-hoc accuracy ↑", "Fit, in predictions"],
+        (
+            [
+                name,
+                *(f"{np.mean(row[x]):.2f}" for x in ("comprehensiveness", "post_hoc_accuracy")),
+                f"{round(row['fit']['time_in_p'], -3):,}",
+            ]
+            for name, row in ranked
+        ),
+    )
+
+
 def _sst2() -> str:
     rows = sst2_rows()
     header = ["Method", "Comprehensiveness ↑", f"Less {_SST2_REFERENCE}'s", "Post-hoc accuracy ↑"]
@@ -217,6 +233,7 @@ def _plain(name: str, header: list[str]) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "sst2-headline": _sst2_headline,
+    "sst2-choice": _sst2_choice,
     "sst2": _sst2,
     "sst2-fits": _sst2_fits,
     **{name: partial(_task, name) for name in ("imdb_256", "imdb_512", "ag_news", "nli")},

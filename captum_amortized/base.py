@@ -91,6 +91,15 @@ class AmortizedAttribution(Attribution, ABC):
         is_class_specific: Whether ``target`` can change the scores.
         unsaved_keywords: Keywords that only ``fit`` needs, and that may hold any object. If one
             was given, a loaded explainer explains, and refuses to be fitted again without it.
+
+    Example:
+        >>> import torch
+        >>> from captum_amortized import FastAblation
+        >>> def model(x):  # Two classes. It reads only the third of five columns.
+        ...     return torch.stack([-x[:, 2], x[:, 2]], dim=1)
+        >>> explainer = FastAblation(model).fit(torch.randn(500, 5), epochs=3, show_progress=False)
+        >>> explainer.attribute(torch.ones(1, 5), target=1).argmax(dim=1)
+        tensor([2])
     """
 
     score_kind: ClassVar[Literal["additive", "selection"]]

@@ -1,14 +1,17 @@
 """Sphinx settings."""
 
+from pathlib import Path
+
 from captum_amortized import __version__
 
 project = "captum_amortized"
 author = "The captum_amortized developers"
 release = __version__
 
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
+html_title = project
 html_show_copyright = False
 
 myst_enable_extensions = ["dollarmath"]
@@ -16,3 +19,25 @@ myst_heading_anchors = 2
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
 napoleon_use_ivar = True
+
+# A notebook runs again when its code changes, or when _build is removed.
+nb_execution_mode = "cache"
+nb_execution_timeout = 900
+nb_execution_raise_on_error = True
+nb_execution_show_tb = True
+nb_merge_streams = True
+nb_output_stderr = "remove"
+
+
+def _copy_tutorials() -> None:
+    """Sphinx reads only its own folder, from where the notebooks' links to it are shorter."""
+    docs = Path(__file__).parent
+    (docs / "tutorials").mkdir(exist_ok=True)
+    for stale in (docs / "tutorials").glob("*.ipynb"):
+        stale.unlink()
+    for notebook in (docs.parent / "tutorials").glob("*.ipynb"):
+        text = notebook.read_text(encoding="utf-8").replace("](../docs/", "](../")
+        (docs / "tutorials" / notebook.name).write_text(text, encoding="utf-8")
+
+
+_copy_tutorials()

@@ -3,22 +3,10 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
 from captum_amortized import FastSHAP, TextClassifier
 from captum_amortized.testing import problems
 from tests.helpers import linear, quick_fit, rows
-
-
-@pytest.fixture(scope="session", autouse=True)
-def one_thread():
-    """The models here are so small that threads only get in each other's way."""
-    torch.set_num_threads(1)
-
-
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

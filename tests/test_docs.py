@@ -1,12 +1,12 @@
 """The README's and the docs' examples run, and their tables are those of the recorded results."""
 
+import json
 import re
 
 import pytest
 import transformers
 
 from benchmarks import data, tables, tabular
-from captum_amortized import AmortizedAttribution
 from tests import test_images as images
 from tests.helpers import labelled_texts, rows
 
@@ -22,15 +22,37 @@ def test_tables_are_current(page):
     assert text == tables.refreshed(text), "run python -m benchmarks.tables"
 
 
-def test_the_readme_example(cue_model, cue_texts, monkeypatch, tmp_path, capsys):
+@pytest.fixture
+def run_with_small_model(cue_model, cue_texts, monkeypatch, tmp_path):
+    """``make package`` runs the README's example with DistilBERT itself."""
     small = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
-    code = re.sub(r"pipeline\(model=.*\)", "small", example("README.md"))
     monkeypatch.chdir(tmp_path)
-    exec(code.replace("funny", "lovely"), {"small": small, "texts": cue_texts[:150]})
+
+    def run(page):
+        code = re.sub(r"pipeline\(model=.*\)", "small", example(page))
+        code = code.replace("demo.reviews()", "cues").replace("funny", "lovely")
+        exec(code, {"small": small, "cues": cue_texts[:150]})
+
+    return run
+
+
+def test_the_readme_example(run_with_small_model, capsys):
+    run_with_small_model("README.md")
+    assert "[('lovely'" in capsys.readouterr().out
+    assert len(list(filter(None, example("README.md").splitlines()))) == 5
+
+
+def test_getting_started(run_with_small_model, capsys, tmp_path):
+    run_with_small_model("docs/getting_started.md")
     assert "good [('lovely'" in capsys.readouterr().out
-    assert (
-        AmortizedAttribution.from_pretrained("sst2-explainer", small).get_name() == "FastAblation"
-    )
+    assert (tmp_path / "my-explainer" / "explainer.json").exists()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(tables.ROOT.glob("tutorials/*.ipynb")), ids=lambda x: x.stem
+)
+def test_notebooks_hold_no_outputs(path):
+    assert not any(cell.get("outputs") for cell in json.loads(path.read_bytes())["cells"])
 
 
 def test_the_text_example(cue_model, cue_texts):

@@ -2,7 +2,9 @@
 
 from importlib.resources import files
 
+#: A sentiment model on the Hugging Face Hub.
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+#: Sentences that are not among the reviews.
 NEW_SENTENCES = (
     "A warm, funny film with a wonderful cast.",
     "The plot is predictable and the jokes never land.",

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from captum_amortized.diagnostics.case import Case
 from captum_amortized.diagnostics.comparison import Comparison, Entry
-from captum_amortized.diagnostics.contestants import Contestant, Terms, contestant
+from captum_amortized.diagnostics.contestants.choosing import contestant
+from captum_amortized.diagnostics.contestants.interface import Contestant, Terms
 from captum_amortized.errors import check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.ranking import check_k
@@ -78,6 +79,17 @@ def compare(
         additional_forward_args: Likewise.
         output: What the model returns, as for an explainer.
         show_progress: Whether to draw progress bars.
+
+    Example:
+        >>> import torch
+        >>> from captum.attr import FeatureAblation
+        >>> from captum_amortized import compare
+        >>> def model(x):  # It reads only the first of five columns.
+        ...     return torch.stack([-x[:, 0], x[:, 0]], dim=1)
+        >>> entries = [FeatureAblation, "random"]
+        >>> found = compare(model, torch.randn(50, 5), entries, show_progress=False)
+        >>> found.interval("FeatureAblation", "comprehensiveness", less="Random").low > 0
+        True
     """
     queries = None if queries is None else check_count("queries", queries)
     training = list(training) if isinstance(training, Iterator) else training

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from captum_amortized.diagnostics import plots
 from captum_amortized.diagnostics.case import Case
-from captum_amortized.diagnostics.contestants import Run
+from captum_amortized.diagnostics.contestants.interface import Run
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.display.tables import Cells, html_table, printable, text_table
 from captum_amortized.errors import check_choice

@@ -36,6 +36,16 @@ def summarize(
             model. The wrong predictions are then also summed on their own.
         k: How many top features share an input's vote: a count, or a share.
         n_examples: How many texts to keep for each feature: those in which it scored highest.
+
+    Example:
+        >>> from captum_amortized import Explanation, summarize
+        >>> bad = {"score_kind": "additive", "target": 0, "label": "bad"}
+        >>> explanations = [
+        ...     Explanation(features=("A", "dull", "film"), scores=(0, 3, 1), **bad),
+        ...     Explanation(features=("Dull", "cast"), scores=(2, -1), **bad),
+        ... ]
+        >>> [(x.feature, x.share) for x in summarize(explanations).classes["bad"].drivers]
+        [('dull', 0.875), ('film', 0.125)]
     """
     k, n_examples = check_k(k), check_count("n_examples", n_examples, 0)
     classes: defaultdict[str, _Tally] = defaultdict(_Tally)

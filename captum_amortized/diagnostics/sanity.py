@@ -11,7 +11,8 @@ from captum.attr import Attribution
 from torch import Tensor, nn
 
 from captum_amortized.diagnostics.case import Case
-from captum_amortized.diagnostics.contestants import Terms, contestant
+from captum_amortized.diagnostics.contestants.choosing import contestant
+from captum_amortized.diagnostics.contestants.interface import Terms
 from captum_amortized.errors import FaithfulnessWarning, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.models.image_classifier import ImageClassifier
@@ -21,12 +22,11 @@ from captum_amortized.models.table_model import TableModel
 from captum_amortized.models.text import TextModel
 from captum_amortized.models.text_classifier import TextClassifier
 from captum_amortized.models.wrapping import wrap_model
+from captum_amortized.report.significance import is_clear_gain
 from captum_amortized.schemas.factory import complete_model
 from captum_amortized.schemas.interface import Context
 from captum_amortized.training.examples import format_labels
 from captum_amortized.training.randomness import seeded
-
-_ONE_SIDED_999 = 3.09
 
 
 class Sanity(NamedTuple):
@@ -157,7 +157,7 @@ def _test(
         randomized = rank_correlation(original, scores(other, 1), valid)
     repeated = rank_correlation(original, again, valid)
     gaps = (repeated - randomized)[valid.sum(dim=1) > 1]
-    is_clear = len(gaps) > 1 and gaps.mean() > _ONE_SIDED_999 * gaps.std() / len(gaps) ** 0.5
+    is_clear = is_clear_gain(gaps, 0.999)
     is_halved = randomized.nanmean().clamp(min=0) < repeated.nanmean() / 2
     return Sanity(randomized, repeated, bool(is_clear and is_halved))
 

@@ -27,6 +27,16 @@ class FastSHAP(AmortizedAttribution):
         output: Likewise.
         efficiency_penalty: The weight of the squared amount by which the network's values miss
             that sum before they are normalised. Shapley values minimise the loss at any weight.
+
+    Example:
+        >>> import torch
+        >>> from captum_amortized import FastSHAP
+        >>> def model(x):  # The two factors of a product share its effect equally.
+        ...     return 4 * x[:, 0] * x[:, 1] + x[:, 2]
+        >>> explainer = FastSHAP(model, output="regression")
+        >>> explainer = explainer.fit(torch.rand(1000, 3) + 0.5, epochs=5, show_progress=False)
+        >>> explainer.attribute(torch.ones(1, 3)).round()
+        tensor([[2., 2., 1.]])
     """
 
     score_kind = "additive"

@@ -49,6 +49,15 @@ def comprehensiveness(
 
     Returns:
         One value per example.
+
+    Example:
+        >>> import torch
+        >>> from captum_amortized.metrics import comprehensiveness
+        >>> def model(x):
+        ...     return torch.stack([x.sum(dim=1), 1 - x.sum(dim=1)], dim=1)
+        >>> x = torch.tensor([[0.5, 0.1, 0.3]])  # Without its first column, 0.9 falls to 0.4.
+        >>> comprehensiveness(model, x, attributions=x, k=1, output="probabilities")
+        tensor([0.5000])
     """
     return _outcome(**locals(), keep_top=False).drop()
 

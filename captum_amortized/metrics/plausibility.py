@@ -30,6 +30,12 @@ def token_f1(
         annotations: The marked tokens, likewise.
         average: ``"macro"`` is the mean over documents of each of the three figures, where an
             empty side scores 0. ``"micro"`` pools all tokens.
+
+    Example:
+        >>> from captum_amortized.metrics import token_f1
+        >>> found = token_f1([[1, 1, 0, 0]], [[1, 0, 0, 0]])
+        >>> found.precision, found.recall
+        (0.5, 1.0)
     """
     check_choice("average", average, ("macro", "micro"))
     pairs = _documents(rationales, annotations, "rationales")

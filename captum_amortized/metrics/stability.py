@@ -41,6 +41,12 @@ def top_k_overlap(
         second: Others of the same shape.
         k: A count, or a share of each example's features.
         valid: ``(B, d)``, false for padding. An example without features gets 1.
+
+    Example:
+        >>> import torch
+        >>> from captum_amortized.metrics import top_k_overlap
+        >>> top_k_overlap(torch.tensor([[3.0, 2, 1]]), torch.tensor([[3.0, 1, 2]]), k=2)
+        tensor([0.5000])
     """
     valid = torch.ones_like(first, dtype=torch.bool) if valid is None else valid.bool()
     _check_shapes(first, second, valid)

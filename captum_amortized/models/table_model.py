@@ -32,6 +32,18 @@ class TableModel:
         removal: What a removed cell becomes. ``"mean"`` is the column's mean, or its mode where it
             holds categories, and ``"mode"`` is always that. Given rows, each fills the removed
             cells in turn, and the model's outputs are averaged.
+
+    Example:
+        >>> import pandas
+        >>> from captum_amortized import FastSHAP, TableModel
+        >>> views = ["sea", "yard", "yard"] * 40
+        >>> flats = pandas.DataFrame({"rooms": [1, 2, 3, 4] * 30, "view": views})
+        >>> def rent(frame):
+        ...     return frame["rooms"] + 5.0 * (frame["view"] == "sea")
+        >>> explainer = FastSHAP(TableModel(rent, flats), output="regression")
+        >>> [explanation] = explainer.fit(flats, show_progress=False).explain(flats[3:4])
+        >>> [name for name, _ in explanation.top(2)]
+        ['view', 'rooms']
     """
 
     def __init__(self, model: Any, data: Any, removal: Any = "mean") -> None:

@@ -33,6 +33,13 @@ class TextClassifier(nn.Module):
         removal: ``"delete"`` takes a feature's tokens out and closes the gap. ``"mask"`` and
             ``"pad"`` put the tokenizer's mask or pad token in their places.
         max_length: The most tokens to read of one text. The default is the model's limit.
+
+    Example:
+        >>> from transformers import pipeline
+        >>> from captum_amortized import TextClassifier, demo
+        >>> classifier = TextClassifier(pipeline("text-classification", demo.MODEL))
+        >>> classifier.encode(["Unwatchable film"]).feature_mask  # un, ##watch, ##able, film
+        tensor([[0, 1, 1, 1, 2, 0]])
     """
 
     def __init__(

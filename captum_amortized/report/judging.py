@@ -13,6 +13,7 @@ from captum_amortized.metrics.removal import Outcome
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.report.probe import MaskProbeResult, probe_masks
 from captum_amortized.report.report import Quality, Report
+from captum_amortized.report.significance import is_clear_gain
 from captum_amortized.team import Team
 
 #: The prediction; the empty input, or a word list's removal; and both tests of two rankings.
@@ -22,7 +23,6 @@ _FEWEST_PER_CLASS = 5
 _FEWEST_FOR_COLLAPSE = 10
 _FEWEST_FOR_PROBE = 20
 _COLLAPSED_SHARE = 0.95
-_ONE_SIDED_95 = 1.645
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def judge(
 
 def _no_better_than_random(ours: Trial, random: Trial) -> str | None:
     gains = ours.merit() - random.merit()
-    if len(gains) > 1 and gains.mean() > _ONE_SIDED_95 * gains.std() / len(gains) ** 0.5:
+    if is_clear_gain(gains, 0.95):
         return None
     return (
         f"The explainer does not clearly beat a random ranking on the {len(gains)} inputs it was "

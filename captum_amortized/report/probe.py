@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from captum_amortized.report.significance import critical_z
+
 _MOST_EXAMPLES = 2000
 _RIDGE = 1.0
-_ONE_SIDED_999 = 3.09
+_CONFIDENCE = 0.999
 # Texts of one class may truly tend to begin or end with their evidence.
 _SMALLEST_GAIN = 0.1
 
@@ -44,7 +46,7 @@ def probe_masks(top: Tensor, valid: Tensor, classes: Tensor) -> MaskProbeResult:
     majority, lengths = float(wanted.mean(dim=0).max()), valid.sum(dim=1).double().log1p()
     by_length = _left_out_accuracy((-(lengths - lengths[:, None]).abs()).exp(), wanted)
     floor = max(majority, by_length)
-    chance = _ONE_SIDED_999 * (floor * (1 - floor) / len(rows)) ** 0.5
+    chance = critical_z(_CONFIDENCE) * (floor * (1 - floor) / len(rows)) ** 0.5
     return MaskProbeResult(accuracy, majority, accuracy - floor > max(chance, _SMALLEST_GAIN))
 
 

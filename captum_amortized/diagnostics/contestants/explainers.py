@@ -1,0 +1,150 @@
+"""The contestants that explain: this package's, Captum's, and scores that are given."""
+
+import inspect
+import math
+from dataclasses import replace
+
+import torch
+from captum import attr
+from torch import Tensor
+
+from captum_amortized.diagnostics.contestants.interface import Contestant, Run
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.features.arguments import format_inputs
+from captum_amortized.metrics.removal import feature_scores
+from captum_amortized.models.batch import Batch
+from captum_amortized.models.oracle import batch_budget, cut_batches
+from captum_amortized.schemas.interface import Context
+from captum_amortized.training.budget import FEWEST_QUERIES
+from captum_amortized.training.teachers import Settings, Teacher
+
+_N_SAMPLES, _N_STEPS = 200, 50
+# NoiseTunnel's own default is a deviation of 1, whatever the scale of the inputs.
+_NOISE_SHARE, _NOISY_COPIES = 0.1, 5
+_NEED_FLOATS = (attr.LayerGradientShap, attr.LayerConductance, attr.InternalInfluence)
+_ENOUGH_FOR_A_TRIAL = 10
+
+
+class Amortized(Contestant):
+    """One of this package's explainers, which is fitted first if it has not been."""
+
+    def _prepare(self) -> None:
+        self.name, self._is_fitted = self._entry.get_name(), self._entry._state is not None
+        if self._is_fitted:
+            self._allow()
+            self._case.check_asked_alike(self.name, self._entry._fitted())
+            return
+        if getattr(self._entry, "_is_own", False):
+            raise ValueError(
+                f"{self.name}(None) explains itself. Fit it, and pass its forward_func."
+            )
+        self._need_training()
+        inspect.signature(self._entry.fit).bind(None, **self._options)
+        defaults = vars(self._case.for_other_rows()) | {"show_progress": self._terms.show_progress}
+        if self._terms.queries is not None:
+            budget = max(self._terms.queries * len(self._case.features), FEWEST_QUERIES)
+            defaults["max_queries"] = budget
+        self._options = defaults | self._options
+        context = Context(**{name: self._options[name] for name in vars(Context())})
+        self._case.schema.corpus(self._terms.training, context)
+
+    def run(self, seed: int) -> Run:
+        if not self._is_fitted:
+            self._entry.fit(self._terms.training, **{"seed": seed} | self._options)
+            if self._entry.report.unfinished:
+                raise KeyboardInterrupt  # A fit survives Ctrl-C, but would be unfair to compare.
+            self._case.check_asked_alike(self.name, self._entry._fitted())
+            torch.rand(())  # Marks this run as one that depends on the seed.
+        run, report = self._timed(self._entry._fitted().oracle), self._entry.report
+        kind = self._entry.score_kind
+        return replace(run, score_kind=kind, fit_queries=report.queries, fit_seconds=report.seconds)
+
+    def _scores(self) -> Tensor:
+        case, state = self._case, self._entry._fitted()
+        # Without a target it must predict for itself, as it would for a user.
+        predict = case.target is None
+        scored = state.score(self._entry.score, case.features, case.classes, predict=predict)
+        scores: Tensor = scored.scores
+        return scores
+
+
+class PerInput(Contestant):
+    """One of Captum's methods."""
+
+    def _prepare(self) -> None:
+        method, made = self._entry
+        self.name, queries = type(made).__name__, self._terms.queries
+        noise: Settings = ()
+        if isinstance(made, attr.NoiseTunnel):
+            noise = ((attr.Attribution, "stdevs", _NOISE_SHARE * self._spread()),)
+            queries = queries and max(queries // self._options.get("nt_samples", _NOISY_COPIES), 1)
+        if isinstance(made, _NEED_FLOATS) and self._case.oracle.model.embedding is not None:
+            raise ValueError(
+                f"{self.name} cannot read ids. Use GradientShap or IntegratedGradients."
+            )
+        samples, steps = queries or _N_SAMPLES, queries or _N_STEPS
+        counts = self._case.features.valid.sum(dim=1)
+        orders = max(round(samples / max(float(counts.float().mean()), 1)), 1)
+        settings = (
+            (attr.Lime, "n_samples", samples),
+            (attr.ShapleyValueSampling, "n_samples", orders),
+            (attr.GradientShap | attr.LayerGradientShap, "n_samples", steps),
+            (attr.Attribution, "n_steps", max(steps, 2)),
+            (attr.Attribution, "perturbations_per_eval", _N_SAMPLES),
+            *noise,
+        )
+        self._teacher = Teacher(f"explainer {self.name}", method, self._options, settings)
+        self._one_pass = isinstance(
+            made, attr.Saliency | attr.InputXGradient | attr.LayerGradientXActivation
+        )
+        self._rows = counts.nonzero()[:, 0].cpu()
+        if len(self._rows) >= _ENOUGH_FOR_A_TRIAL:
+            self._explain(self._rows[counts[self._rows].argmin()][None])
+
+    def _scores(self) -> Tensor:
+        features, model = self._case.features, self._case.oracle.model
+        budget = batch_budget(model.device_for(features)) // (1 if self._one_pass else _N_STEPS)
+        scores = torch.zeros(features.valid.shape, device=features.device)
+        for part in self._progress(cut_batches(model.costs(features)[self._rows], budget)):
+            found = self._explain(self._rows[part])
+            scores[self._rows[part], : found.shape[1]] = found.to(scores)
+        return scores
+
+    def _spread(self) -> float:
+        """The standard deviation of what noise is added to, which for a text is its embeddings."""
+        model, features = self._case.oracle.model, self._case.features
+        few = features.take(torch.arange(len(features))[:_N_SAMPLES]).to(model.device_for(features))
+        inputs, _, _ = model.captum_arguments(few, continuous=True, deleting=False)
+        return float(torch.cat([x.flatten().float() for x in inputs]).std())
+
+    def _explain(self, rows: Tensor) -> Tensor:
+        case = self._case
+        device = case.oracle.model.device_for(case.features)
+        batch = Batch(case.features.take(rows).to(device), case.oracle, ())
+        return self._teacher(batch, case.classes[rows].to(device))
+
+
+class Given(Contestant):
+    """Attributions or explanations that were made elsewhere."""
+
+    name = "Given"
+
+    def _prepare(self) -> None:
+        self._allow("reduce")
+        entry, case = self._entry, self._case
+        if (
+            not isinstance(entry, Tensor)
+            and entry
+            and all(isinstance(x, Explanation) for x in entry)
+        ):
+            self._run = Run(case.scores_of(entry), entry[0].score_kind)
+        else:
+            attributions = format_inputs(entry, "attributions")
+            reduce = self._options.get("reduce", "mean")
+            self._run = Run(feature_scores(case.features, attributions, reduce))
+
+    def run(self, seed: int) -> Run:
+        return replace(self._run, fit_queries=math.nan, fit_seconds=math.nan)
+
+    def _scores(self) -> Tensor:
+        return self._run.scores
