@@ -39,7 +39,8 @@ def machine() -> str:
     names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "captum"))
     processor = names[0] if names else platform.processor()
-    return f"{torch.get_num_threads()} threads on {os.cpu_count()} cores of {processor}; {versions}"
+    threads = "1 thread" if (n := torch.get_num_threads()) == 1 else f"{n} threads"
+    return f"{threads} on {os.cpu_count()} cores of {processor}; {versions}"
 
 
 def read_results(name: str) -> dict[str, Any]:
