@@ -57,6 +57,21 @@ def test_a_code_in_the_positions_is_flagged_and_a_good_explainer_is_not(text_exp
     assert any("may be a code" in str(warning.message) for warning in caught)
 
 
+@pytest.mark.parametrize(("weight", "is_code"), [(1, False), (0, True)])
+def test_positions_that_the_model_needs_are_no_code(weight, is_code):
+    """The largest column tells the class. The model reads it, or else a small copy of it."""
+    marks = F.one_hot(torch.arange(400) % 4).float()
+    x = torch.cat([3 * marks, marks, torch.tensor([[1, 2]] * 400)], dim=1) + rows(400, 10) / 100
+
+    def model(x):
+        is_broken = 10 * (x[:, 8:9] == 0) * torch.eye(4)[0]
+        return weight * x[:, :4] + (1 - weight) * x[:, 4:8] + is_broken
+
+    report = quick_fit(Largest(model), x).evaluate(x)
+    assert (report.mask_accuracy, report.post_hoc_accuracy) == (1, 0.25)
+    assert ("may be a code" in str(report.warnings)) is is_code
+
+
 def test_the_probe_does_not_read_the_class_from_the_length():
     ids = (torch.arange(20) < torch.tensor([4, 20]).repeat(150)[:, None]).long()
     for seed in range(3):

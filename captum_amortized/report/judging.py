@@ -109,7 +109,7 @@ def judge(
         probe = probe_masks(ours.top, ours.valid, targets)
     doubts = (
         _no_better_than_random(ours, random),
-        _code(probe, ours),
+        _code(probe, ours, random),
         _collapse(ours.top, ours.valid),
     )
     return Report(
@@ -138,9 +138,13 @@ def _no_better_than_random(ours: Trial, random: Trial) -> str | None:
     )
 
 
-def _code(probe: MaskProbeResult | None, ours: Trial) -> str | None:
-    """Classes may truly depend on different places, but then the model can read those too."""
-    if probe is None or not probe.is_flagged or probe.accuracy <= ours.kept.agreement().mean():
+def _code(probe: MaskProbeResult | None, ours: Trial, random: Trial) -> str | None:
+    """Classes may truly lie in different places, but then the model reads or misses those."""
+    if probe is None or not probe.is_flagged:
+        return None
+    is_read = probe.accuracy <= ours.kept.agreement().mean()
+    is_missed = ours.removed.agreement().mean() < random.removed.agreement().mean() / 2
+    if is_read or is_missed:
         return None
     return (
         "The positions that the explainer picks tell the class better than the features at those "
