@@ -143,7 +143,7 @@ def _as_map(state: Tensor, height: int, width: int) -> Tensor:
         return state if last < first else state.movedim(1, -1)
     rows = max(math.isqrt(state.shape[1] * height // width), 1)
     columns = max(min(round(rows * width / height), state.shape[1] // rows), 1)
-    return state[:, -rows * columns :].unflatten(1, (rows, columns))
+    return state[:, -rows * columns :].reshape(len(state), rows, columns, -1)
 
 
 def _scaled(count: int, onto: int, like: Tensor) -> Tensor:
