@@ -301,3 +301,9 @@ def test_text_backbones(backbone, cue_model, cue_texts):
 def test_an_explainer_that_learned_nothing_warns():
     with pytest.warns(FaithfulnessWarning, match="does not clearly beat a random ranking"):
         LocalRegression(linear).fit(rows(300), epochs=1, learning_rate=1e-9, show_progress=False)
+
+
+def test_removal_matters_where_the_unusual_inputs_share_the_baselines_output():
+    x = (torch.arange(60) % 4 > 0).float()[:, None].repeat(1, 3)
+    report = quick_fit(LocalRegression(lambda x: torch.stack([x[:, 0], -x[:, 0]], dim=1)), x).report
+    assert report.n_inputs == 60

@@ -42,7 +42,7 @@ def summarize(
         >>> bad = {"score_kind": "additive", "target": 0, "label": "bad"}
         >>> explanations = [
         ...     Explanation(features=("A", "dull", "film"), scores=(0, 3, 1), **bad),
-        ...     Explanation(features=("Dull", "cast"), scores=(2, -1), **bad),
+        ...     Explanation(features=("dull", "cast"), scores=(2, -1), **bad),
         ... ]
         >>> [(x.feature, x.share) for x in summarize(explanations).classes["bad"].drivers]
         [('dull', 0.875), ('film', 0.125)]

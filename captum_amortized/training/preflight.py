@@ -41,9 +41,12 @@ def check_keeping_everything(oracle: Oracle, features: Features) -> None:
 
 
 def check_removal_matters(oracle: Oracle, features: Features, logits: Tensor) -> None:
-    """Removing every feature must change the output, at least for the most unusual examples."""
+    """Removing every feature must change the output, for the most usual or unusual examples.
+
+    Either kind alone may share the baseline's output, as a rare class or as a common one.
+    """
     oddness = (logits - logits.median(dim=0).values).abs().sum(dim=1)
-    rows = oddness.topk(min(len(logits), N_CHECKED)).indices
+    rows = oddness.argsort().roll(N_CHECKED - 1)[:N_CHECKED]
     emptied = oracle.predict(features, torch.zeros_like(features.valid[rows]), rows)
     if torch.allclose(emptied, logits[rows], rtol=1e-6, atol=1e-7 * min(oracle.outputs.scales)):
         raise ValueError(
