@@ -307,3 +307,5 @@ def test_removal_matters_where_the_unusual_inputs_share_the_baselines_output():
     x = (torch.arange(60) % 4 > 0).float()[:, None].repeat(1, 3)
     report = quick_fit(LocalRegression(lambda x: torch.stack([x[:, 0], -x[:, 0]], dim=1)), x).report
     assert report.n_inputs == 60
+    with pytest.raises(ValueError, match="nothing to explain"):
+        quick_fit(LocalRegression(lambda x: torch.ones(len(x), 2) * torch.arange(2)), x)
