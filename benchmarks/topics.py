@@ -33,7 +33,7 @@ def topic_model() -> Path:
 
 def train(model: Any, tokenizer: Any, frame: pd.DataFrame) -> None:
     """One epoch on a frame's texts and labels."""
-    model.train()
+    model.train().requires_grad_()
     batches = torch.randperm(len(frame)).split(_BATCH_SIZE)
     optimizer = torch.optim.AdamW(model.parameters(), _RATE, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, len(batches))
