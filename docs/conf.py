@@ -1,5 +1,6 @@
 """Sphinx settings."""
 
+import os
 from pathlib import Path
 
 from captum_amortized import __version__
@@ -27,6 +28,7 @@ nb_execution_raise_on_error = True
 nb_execution_show_tb = True
 nb_merge_streams = True
 nb_output_stderr = "remove"
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # For the notebooks, where bars become widgets.
 
 
 def _copy_tutorials() -> None:
