@@ -46,7 +46,8 @@ def check_removal_matters(oracle: Oracle, features: Features, logits: Tensor) ->
     Either kind alone may share the baseline's output, as a rare class or as a common one.
     """
     oddness = (logits - logits.median(dim=0).values).abs().sum(dim=1)
-    rows = oddness.argsort().roll(N_CHECKED - 1)[:N_CHECKED]
+    most_usual, others = oddness.argsort().tensor_split([1])
+    rows = torch.cat([others[-(N_CHECKED - 1) :], most_usual])
     emptied = oracle.predict(features, torch.zeros_like(features.valid[rows]), rows)
     if torch.allclose(emptied, logits[rows], rtol=1e-6, atol=1e-7 * min(oracle.outputs.scales)):
         raise ValueError(
