@@ -72,6 +72,21 @@ def test_positions_that_the_model_needs_are_no_code(weight, is_code):
     assert ("may be a code" in str(report.warnings)) is is_code
 
 
+@pytest.mark.parametrize(("n_misread", "is_code"), [(20, False), (80, True)])
+def test_positions_that_the_model_mostly_reads_are_no_code(n_misread, is_code):
+    """The largest column tells the class. Left alone, it misleads the model in a few rows."""
+    marks, is_odd = F.one_hot(torch.arange(400) % 2).float(), torch.arange(400) < n_misread
+    x = torch.cat([marks * (3 + is_odd[:, None]), marks, torch.ones(400, 1)], dim=1)
+
+    def model(x):
+        is_misread = (x[:, :2].amax(dim=1, keepdim=True) > 3.5) & (x[:, 4:] == 0)
+        return torch.where(is_misread, -x[:, :2], x[:, :2] + x[:, 2:4])
+
+    report = quick_fit(Largest(model), x).evaluate(x)
+    assert (report.mask_accuracy, report.post_hoc_accuracy) == (1, approx(1 - n_misread / 400))
+    assert ("may be a code" in str(report.warnings)) is is_code
+
+
 def test_the_probe_does_not_read_the_class_from_the_length():
     ids = (torch.arange(20) < torch.tensor([4, 20]).repeat(150)[:, None]).long()
     for seed in range(3):

@@ -99,6 +99,7 @@ def test_a_forest_and_an_lstm_take_under_ten_lines_and_beat_random(data_folder):
         exec(re.sub(r"\.fit\((\w+)", r".fit(\1, epochs=10, max_queries=8000", code), names)
         report = names["explainer"].report
         assert report.comprehensiveness > 1.5 * report.random.comprehensiveness
+        assert not report.warnings
     assert len(names["explanations"][0].heat_map[0]) == lengths[0]
 
 

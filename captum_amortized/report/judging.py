@@ -11,7 +11,7 @@ from captum_amortized.features.core import Features
 from captum_amortized.features.ranking import count_for, top_features
 from captum_amortized.metrics.removal import Outcome
 from captum_amortized.models.oracle import Oracle
-from captum_amortized.report.probe import MaskProbeResult, probe_masks
+from captum_amortized.report.probe import SMALLEST_GAIN, MaskProbeResult, probe_masks
 from captum_amortized.report.report import Quality, Report
 from captum_amortized.report.significance import is_clear_gain
 from captum_amortized.team import Team
@@ -142,7 +142,7 @@ def _code(probe: MaskProbeResult | None, ours: Trial, random: Trial) -> str | No
     """Classes may truly lie in different places, but then the model reads or misses those."""
     if probe is None or not probe.is_flagged:
         return None
-    is_read = probe.accuracy <= ours.kept.agreement().mean()
+    is_read = probe.accuracy - ours.kept.agreement().mean() <= SMALLEST_GAIN
     is_missed = ours.removed.agreement().mean() < random.removed.agreement().mean() / 2
     if is_read or is_missed:
         return None

@@ -11,8 +11,8 @@ from captum_amortized.report.significance import critical_z
 _MOST_EXAMPLES = 2000
 _RIDGE = 1.0
 _CONFIDENCE = 0.999
-# Texts of one class may truly tend to begin or end with their evidence.
-_SMALLEST_GAIN = 0.1
+#: A smaller lead of the probe means little: one class's evidence may truly lie in one place.
+SMALLEST_GAIN = 0.1
 
 
 class MaskProbeResult(NamedTuple):
@@ -47,7 +47,7 @@ def probe_masks(top: Tensor, valid: Tensor, classes: Tensor) -> MaskProbeResult:
     by_length = _left_out_accuracy((-(lengths - lengths[:, None]).abs()).exp(), wanted)
     floor = max(majority, by_length)
     chance = critical_z(_CONFIDENCE) * (floor * (1 - floor) / len(rows)) ** 0.5
-    return MaskProbeResult(accuracy, majority, accuracy - floor > max(chance, _SMALLEST_GAIN))
+    return MaskProbeResult(accuracy, majority, accuracy - floor > max(chance, SMALLEST_GAIN))
 
 
 def _left_out_accuracy(kernel: Tensor, wanted: Tensor) -> float:
