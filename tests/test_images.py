@@ -85,7 +85,7 @@ def trained(family):
 @cache
 def fitted(family):
     classifier = ImageClassifier(trained(family), PROCESSOR, patch_size=PATCH)
-    return quick_fit(FastAblation(classifier, k=1), planted(200)[0], max_queries=2500, epochs=14)
+    return quick_fit(FastAblation(classifier, k=1), planted(200)[0], max_queries=2500, epochs=30)
 
 
 @pytest.mark.parametrize("family", ["resnet", "vit"])
@@ -98,7 +98,7 @@ def test_the_planted_patch_is_found_in_one_prediction(family):
     assert [x.label for x in found] == [LABELS[x] for x in colours.tolist()]
     names = [f"row {x // 4}, column {x % 4}" for x in places.tolist()]
     right = sum(x.top(1)[0][0] == name for x, name in zip(found, names, strict=True))
-    assert right >= 30  # Chance would give two or three.
+    assert right >= 36  # Chance would give two or three.
 
 
 def test_every_form_of_a_picture_gives_the_same_scores(tmp_path):
