@@ -1,7 +1,6 @@
 """The base class: Captum's contract, and nothing that belongs to one method."""
 
 import copy
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -23,6 +22,7 @@ from captum_amortized.errors import (
     check_count,
     check_number,
     refuse_keywords,
+    warn,
 )
 from captum_amortized.explaining import Request
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_inputs
@@ -193,7 +193,8 @@ class AmortizedAttribution(Attribution, ABC):
                 data frame, a ``Dataset``, a ``DataLoader``, or a Hugging Face data set's column.
             labels: One per input, for methods that learn from them. Explaining needs none.
             validation: Inputs for the report, in place of a share of ``inputs``. They affect
-                neither training nor early stopping.
+                neither training nor early stopping. Where they cost queries, at most 200 are
+                drawn, as the budget allows; :meth:`evaluate` takes any number.
             validation_labels: Theirs, for the report of a classifier that was given no model.
             baselines: For tensors, what removed elements become. The default is zero, which
                 integer inputs must not rely on.
@@ -266,7 +267,7 @@ class AmortizedAttribution(Attribution, ABC):
         trainee._writes = team.leads
         self._take_over(trainee)
         for doubt in self.report.warnings:
-            warnings.warn(doubt, FaithfulnessWarning, stacklevel=2)
+            warn(doubt, FaithfulnessWarning)
         return self
 
     @_logged  # NoiseTunnel calls the function inside the outermost decorator.
@@ -372,10 +373,8 @@ class AmortizedAttribution(Attribution, ABC):
         """
         state = self._fitted()
         state = replace(state, oracle=copy.copy(state.oracle))  # Other threads count queries too.
-        with seeded(0):
-            corpus = state.schema.corpus(
-                inputs, Context(baselines, feature_mask, additional_forward_args)
-            )
+        context = Context(baselines, feature_mask, additional_forward_args)
+        corpus = state.schema.corpus(inputs, context)
         labels = format_labels(labels, corpus.size)
         examples = Examples.load(corpus, torch.arange(corpus.size), labels)
         return replace(measure(self, state, examples, Team()), n_inputs=corpus.size)

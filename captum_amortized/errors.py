@@ -1,7 +1,10 @@
 """The package's own errors and warnings, and the checks behind its messages about arguments."""
 
 import difflib
+import inspect
 import math
+import traceback
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -35,6 +38,14 @@ class NotFittedError(RuntimeError):
 
 class FaithfulnessWarning(UserWarning):
     """A fitted explainer did badly on held-out inputs, so its scores may mislead."""
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the line that called into this package, however deep the call has gone."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in frames)
+    ours = (i for i, name in enumerate(modules) if name.partition(".")[0] == __package__)
+    warnings.warn(message, category, stacklevel=max(ours) + 2)
 
 
 def check_choice(name: str, value: object, allowed: Collection[object]) -> None:

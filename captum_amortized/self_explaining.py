@@ -164,6 +164,10 @@ class SelfExplaining(AmortizedAttribution):
             reads_states(self.backbone) if self.debias == "auto" else self.debias == "pretraining"
         )
 
+    @property
+    def _draws_one(self) -> bool:
+        return isinstance(self.k, int) and self.k == 1
+
     def _top(self, batch: Batch, scores: Tensor) -> Tensor:
         return top_features(scores, batch.valid, count_for(self.k, batch.valid))
 

@@ -1,4 +1,4 @@
-"""A small saved explainer of each method and kind of input, as format version 1 wrote it.
+"""A small saved explainer of each method and kind of input, and a checkpoint, of format version 1.
 
 ``python -m tests.specimens`` adds those that the archive lacks. It never changes one.
 """
@@ -14,7 +14,7 @@ import pandas as pd
 import torch
 import transformers as hf
 
-from captum_amortized import A2R, SEAT, FastAblation, ImageClassifier
+from captum_amortized import A2R, SEAT, FastAblation, FastSHAP, ImageClassifier
 from tests.helpers import labelled_texts, linear, quick_fit
 from tests.test_check_explainer import EXPORTED
 
@@ -84,6 +84,32 @@ def scores_of(explainer, inputs):
     return [score for found in explainer.explain(inputs[:3]) for score in found.scores]
 
 
+class _Slopes(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.slopes = torch.nn.Parameter(torch.zeros(5, 3))
+
+    def forward(self, batch):
+        return batch.features.inputs[0][..., None] * self.slopes
+
+
+class _SmallSHAP(FastSHAP):
+    def build_networks(self, factory):
+        return {"explainer": _Slopes()}
+
+
+def checkpointed_scores(model, folder):
+    """The scores after a fit that keeps its checkpoint in ``folder``."""
+    inputs = (4 * _waves(40, 5)).round()
+    return scores_of(quick_fit(_SmallSHAP(model), inputs, checkpoint_dir=folder), inputs)
+
+
+def _add(archive, name, folder, scores):
+    for path in Path(folder).iterdir():
+        archive.write(path, f"{name}/{path.name}")
+    archive.writestr(f"{name}/scores.json", json.dumps(scores))
+
+
 def main():
     with zipfile.ZipFile(ARCHIVE, "a", zipfile.ZIP_DEFLATED) as archive:
         for name, (method, model, inputs) in SPECIMENS.items():
@@ -97,9 +123,10 @@ def main():
                     weights.copy_(weights.sign() * weights.abs().mean())
             with tempfile.TemporaryDirectory() as folder:
                 explainer.save_pretrained(folder)
-                for path in Path(folder).iterdir():
-                    archive.write(path, f"{name}/{path.name}")
-            archive.writestr(f"{name}/scores.json", json.dumps(scores_of(explainer, inputs)))
+                _add(archive, name, folder, scores_of(explainer, inputs))
+        if "checkpoint/scores.json" not in archive.namelist():
+            with tempfile.TemporaryDirectory() as folder:
+                _add(archive, "checkpoint", folder, checkpointed_scores(linear, folder))
 
 
 if __name__ == "__main__":

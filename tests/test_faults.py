@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import pipeline
 
 from captum_amortized import (
@@ -253,6 +254,21 @@ def test_threads_share_an_explainer_and_its_model(method, cue_model, cue_texts):
     finally:
         sys.setswitchinterval(interval)
     torch.testing.assert_close(together, alone)
+
+
+def test_evaluate_does_not_rewind_what_others_draw_meanwhile():
+    explainer, drawn = quick_fit(FastSHAP(linear), rows(60)), []
+
+    def stream():
+        drawn.append(torch.rand(()))  # As another thread might.
+        yield from X
+
+    torch.manual_seed(3)
+    explainer.evaluate(stream())
+    explainer.evaluate(DataLoader(TensorDataset(X), 8, shuffle=True))
+    drawn.append(torch.rand(()))
+    torch.manual_seed(3)
+    assert drawn == [torch.rand(()), torch.rand(())]
 
 
 def trained(model, labels, x):

@@ -275,3 +275,13 @@ def test_saving_again_replaces_only_its_own_files(folder):
     assert (
         (folder / "README.md").read_text() == (folder / "model.safetensors").read_text() == "mine"
     )
+
+
+def test_a_keyword_without_a_default_is_saved(tmp_path):
+    class Ridged(FastSHAP):
+        def __init__(self, forward_func, *, ridge, **keywords):
+            super().__init__(forward_func, **keywords)
+            self.ridge = ridge
+
+    quick_fit(Ridged(linear, ridge=0.25), rows(60)).save_pretrained(tmp_path)
+    assert Ridged.from_pretrained(tmp_path, linear).ridge == 0.25

@@ -9,7 +9,9 @@ from torch.testing import assert_close
 from captum_amortized import SEAT, FastSHAP, VanillaAttention
 from captum_amortized.diagnostics import stability
 from captum_amortized.testing import problems
+from tests import test_images as images
 from tests.helpers import labelled_texts, linear, own_fit, quick_fit, rows
+from tests.mishaps import after_updates, press_ctrl_c
 
 UNSEEN = problems.planted_texts(40, seed=1)[0]
 TWINS = {"awful": "dreary", "lovely": "superb", "film": "plot"}
@@ -101,3 +103,29 @@ def test_noise_reaches_any_explainer_that_reads_the_embeddings(text_explainer, c
         stability(quick_fit(blind, labelled_texts(60)[0]), UNSEEN, "noise")
     with pytest.raises(TypeError, match="explainers of texts"):
         stability(quick_fit(FastSHAP(linear), rows(40)), rows(3))
+
+
+def test_a_seat_stopped_in_its_first_stage_is_the_vanilla_classifier_so_far():
+    with after_updates(20, press_ctrl_c):
+        stopped = own_fit(SEAT(None, width=16), 300, epochs=10, learning_rate=0.01)
+    assert stopped.report.unfinished
+    assert_close(stopped.networks["stable"].state_dict(), stopped.networks["vanilla"].state_dict())
+    texts, labels = labelled_texts(40)
+    assert stopped.predict(texts).tolist() == labels
+
+
+def test_a_seat_is_trained_further_as_its_refusal_advises(vanilla):
+    first = own_fit(SEAT(vanilla), learning_rate=0.01)
+    with pytest.raises(TypeError, match=r"SEAT\(vanilla\).fit\(inputs, init_from=seat\)"):
+        SEAT(first)
+    second = own_fit(SEAT(vanilla), init_from=first, learning_rate=1e-9)
+    assert_close(second.networks["stable"].state_dict(), first.networks["stable"].state_dict())
+
+
+def test_seat_takes_a_mimic_that_was_given_an_image_processor():
+    pictures = images.planted(30)[0]
+    mimic = VanillaAttention(images.untrained("vit"), tokenizer=images.PROCESSOR)
+    stable = quick_fit(SEAT(quick_fit(mimic, pictures)), pictures, learning_rate=1e-9)
+    assert stable.explain(pictures[:1])[0].scores == approx(
+        mimic.explain(pictures[:1])[0].scores, abs=1e-5
+    )

@@ -5,7 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
-from captum_amortized import FastSHAP, TextClassifier
+from captum_amortized import SEAT, FastSHAP, TextClassifier
 from tests.families import FAMILIES, TEXTS, tiny
 from tests.helpers import context_of, quick_fit
 
@@ -144,6 +144,10 @@ def test_a_typed_separator_is_an_ordinary_feature(text_explainer):
     assert scores[0].tolist() == pytest.approx([0, *explanation.scores, 0])
 
 
-def test_fit_warns_when_texts_have_about_one_feature(cue_model, cue_texts):
-    with pytest.warns(UserWarning, match="about one feature each"):
-        quick_fit(FastSHAP(TextClassifier(*cue_model, granularity="sentence")), cue_texts)
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+@pytest.mark.parametrize("method", [FastSHAP, SEAT])
+def test_fit_warns_its_caller_when_texts_have_about_one_feature(method, cue_model, cue_texts):
+    explainer = method(TextClassifier(*cue_model, granularity="sentence"))
+    with pytest.warns(UserWarning, match="about one feature each") as caught:
+        explainer.fit(cue_texts, epochs=2, max_queries=600, show_progress=False)
+    assert {x.filename for x in caught if "about one" in str(x.message)} == {__file__}

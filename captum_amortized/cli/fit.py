@@ -15,6 +15,7 @@ from captum_amortized.cli.options import tell, with_model, with_texts
 from captum_amortized.cli.records import Records
 from captum_amortized.cli.writing import write
 from captum_amortized.errors import FaithfulnessWarning
+from captum_amortized.features.encoding import GRANULARITIES
 from captum_amortized.persistence.folder import check_writable
 from captum_amortized.persistence.saved import SavedExplainer, is_built_in
 from captum_amortized.training.budget import FEWEST_QUERIES
@@ -43,7 +44,7 @@ _FOLDER = click.Path(file_okay=False, path_type=Path)
 )
 @click.option(
     "--granularity",
-    type=click.Choice(["word", "token", "sentence"]),
+    type=click.Choice(GRANULARITIES),
     default="word",
     show_default=True,
     help="What gets a score.",

@@ -7,6 +7,7 @@ from typing import Any
 from captum_amortized.base import AmortizedAttribution
 from captum_amortized.cli.failures import BadModel, failing_as
 from captum_amortized.models.text_classifier import TextClassifier
+from captum_amortized.persistence.saved import OtherModelError
 
 _ADVICE = {
     "trust_remote_code": "it needs code of its own. If you trust that, pass --trust-remote-code.",
@@ -63,7 +64,5 @@ def load_explainer(source: str, model: Any, tokenizer: Any = None) -> AmortizedA
     with failing_as(BadModel):
         try:
             return AmortizedAttribution.from_pretrained(source, model, tokenizer=tokenizer)
-        except ValueError as error:
-            cause, is_other_model, _ = str(error).partition(" To adapt it")
-            advice = " To adapt it, run fit with --init-from." * bool(is_other_model)
-            raise ValueError(cause + advice) from error
+        except OtherModelError as error:
+            raise ValueError(f"{error.args[0]} To adapt it, run fit with --init-from.") from error

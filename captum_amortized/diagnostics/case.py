@@ -75,7 +75,7 @@ class Case:
         return metric(
             self.oracle.model.forward_func,
             inputs[0] if len(inputs) == 1 else inputs,
-            self.attributions(scores.abs() if outputs.is_regression else scores),
+            self.attributions(outputs.importance(scores)),
             target=self.target,
             output=outputs.kind,
             **vars(self.context) | keywords,

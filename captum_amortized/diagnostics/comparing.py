@@ -2,7 +2,7 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from captum_amortized.diagnostics.contestants.interface import Contestant, Terms
 from captum_amortized.errors import check_choice, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
 from captum_amortized.features.ranking import check_k
+from captum_amortized.features.sources import rereadable
 from captum_amortized.metrics import comprehensiveness, post_hoc_accuracy, sufficiency
 from captum_amortized.models.targets import Target
 from captum_amortized.models.wrapping import wrap_model
@@ -92,7 +93,7 @@ def compare(
         True
     """
     queries = None if queries is None else check_count("queries", queries)
-    training = list(training) if isinstance(training, Iterator) else training
+    training = rereadable(training)
     terms, seeds = Terms(training, check_k(k), queries, show_progress), _seeds(seeds)
     if not isinstance(explainers, list | tuple | Mapping) or not explainers:
         raise TypeError(f"explainers must be a list or dict of some; got {explainers!r:.60}.")

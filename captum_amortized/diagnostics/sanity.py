@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from captum_amortized.diagnostics.contestants.choosing import contestant
 from captum_amortized.diagnostics.contestants.interface import Terms
 from captum_amortized.errors import FaithfulnessWarning, check_count
 from captum_amortized.features.arguments import Baselines, TensorOrTuple
+from captum_amortized.features.sources import rereadable
 from captum_amortized.models.image_classifier import ImageClassifier
 from captum_amortized.models.images import ImageModel
 from captum_amortized.models.interface import ExplainedModel
@@ -84,8 +85,8 @@ def model_randomization(
     with seeded(check_count("seed", seed, 0) + 1):
         spoilt = _randomized(true, layers)
     context = Context(baselines, feature_mask, additional_forward_args)
-    terms = Terms(_rereadable(training), show_progress=show_progress)
-    return _test(true, spoilt, _rereadable(inputs), explainer, context, terms, output, seed)
+    terms = Terms(rereadable(training), show_progress=show_progress)
+    return _test(true, spoilt, rereadable(inputs), explainer, context, terms, output, seed)
 
 
 @torch.inference_mode(False)
@@ -121,9 +122,9 @@ def data_randomization(
     ):
         raise ValueError("train must return a new model, and leave the first as it is.")
     context = Context(baselines, feature_mask, additional_forward_args)
-    terms = Terms(_rereadable(training), show_progress=show_progress)
+    terms = Terms(rereadable(training), show_progress=show_progress)
     spoilt = _read_like(true, retrained)
-    return _test(true, spoilt, _rereadable(inputs), explainer, context, terms, output, seed)
+    return _test(true, spoilt, rereadable(inputs), explainer, context, terms, output, seed)
 
 
 def _test(
@@ -209,7 +210,3 @@ def _read_like(true: ExplainedModel, model: Any) -> ExplainedModel:
             model, rule.tokenizer, rule.granularity, rule.removal, rule.max_length
         )
     return wrap_model(model)
-
-
-def _rereadable(inputs: Any) -> Any:
-    return list(inputs) if isinstance(inputs, Iterator) else inputs

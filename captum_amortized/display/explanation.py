@@ -61,7 +61,7 @@ class Explanation:
     picture: str | None = field(default=None, repr=False)
 
     def top(self, k: int | float = 5) -> list[tuple[str, float]]:
-        """The best ``k`` features (a count, or a share) with their scores, best first."""
+        """The ``k`` features (a count, or a share) with the highest signed scores, in order."""
         count = count_for(
             check_k(k, allow_zero=True), torch.ones(len(self.scores), dtype=torch.bool)
         )

@@ -112,7 +112,8 @@ def open_tensors(inputs: Any, n_inputs: int | None, dtype: torch.dtype) -> Tenso
     """
     if isinstance(inputs, DataLoader) and not isinstance(inputs.dataset, IterableDataset):
         if inputs.batch_sampler is not None:
-            order = sorted({index for batch in inputs.batch_sampler for index in batch})
+            with torch.random.fork_rng(devices=[]):  # It may shuffle.
+                order = sorted({index for batch in inputs.batch_sampler for index in batch})
             return _lazy_rows(inputs.dataset, order, inputs.collate_fn, n_inputs, dtype)
     elif isinstance(inputs, Dataset) and not isinstance(inputs, IterableDataset):
         size = len(inputs)  # type: ignore[arg-type]
@@ -145,6 +146,11 @@ def _batches(loader: DataLoader[Any]) -> Iterator[Any]:
     with torch.random.fork_rng(devices=[]):
         batches = iter(loader)
         return chain(list(islice(batches, 1)), batches)
+
+
+def rereadable(inputs: Any) -> Any:
+    """The inputs as they are, or as a list if reading would use them up."""
+    return list(inputs) if isinstance(inputs, Iterator) else inputs
 
 
 def chunks(items: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -71,7 +71,7 @@ class A2R(SelfExplaining):
 
     def _draw(self, batch: Batch, attention: Tensor) -> Tensor:
         """Section 4.1: a single feature is drawn from the attention, and several are its top."""
-        if self.k == 1 and isinstance(self.k, int):
+        if self._draws_one:
             return categorical_masks(attention, batch.valid, self.exploration)
         exploring = torch.rand_like(attention[:, :1]) < self.exploration
         weights = torch.where(exploring, torch.rand_like(attention) * batch.valid, attention)

@@ -113,7 +113,7 @@ class FastAblation(AmortizedAttribution):
         total: Tensor = together.addcmul(share, alone)
         counts = count_for(self.k, valid)
         for multiple in _PATH:
-            removed = top_features(self._ranked(total), valid, multiple * counts)
+            removed = top_features(self.outputs.importance(total), valid, multiple * counts)
             total = total + effects(valid ^ removed)
         return total / (share + 1 + len(_PATH))
 
@@ -143,16 +143,13 @@ class FastAblation(AmortizedAttribution):
         log_odds: Tensor = (self.networks["pooling"](subsets) @ slopes)[..., 0]
         return signs * (log_odds[..., :1] - log_odds[..., 1:])
 
-    def _ranked(self, scores: Tensor) -> Tensor:
-        return scores.abs() if self.outputs.is_regression else scores
-
     def _draw_masks(self, batch: Batch, n: int) -> Tensor:
         """At first random halves, in pairs. Later, all but roughly the top features so far."""
         valid = batch.valid[:, None].expand(-1, n, -1)
         if not batch.masks.shape[1]:
             half = torch.rand(valid.shape, device=valid.device) < 0.5
             return torch.stack([half, ~half], dim=2).flatten(1, 2)[:, :n] & valid
-        scores = self._ranked(self.score(batch) * batch.valid)[:, None]
+        scores = self.outputs.importance(self.score(batch) * batch.valid)[:, None]
         typical = scores.norm(dim=2, keepdim=True) * valid.sum(dim=2, keepdim=True).rsqrt()
         noisy = scores + _EXPLORATION * typical * torch.randn(valid.shape, device=valid.device)
         multiples = torch.empty(valid.shape[:2], device=valid.device).uniform_(*_REMOVED)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
 from captum_amortized.errors import check_count, check_number
+from captum_amortized.methods.policy import mean_of_others
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.interface import masked_mean
 from captum_amortized.sampling import bernoulli_masks, bounded, log_probability
@@ -88,9 +89,7 @@ class INVASE(AmortizedAttribution):
             masks = torch.stack([bernoulli_masks(logits, batch.valid) for _ in range(n)])
             errors = torch.stack([self._error("critic", batch, keep) for keep in masks])
             expected = (
-                self._error("baseline", batch, batch.valid)
-                if n == 1
-                else (errors.sum(dim=0) - errors) / (n - 1)
+                self._error("baseline", batch, batch.valid) if n == 1 else mean_of_others(errors)
             )
         policy = -((expected - errors) * log_probability(masks, logits, batch.valid)).mean()
         return policy + self.sparsity * masked_mean(logits.sigmoid()[..., None], batch.valid).mean()

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
 from captum_amortized.features.ranking import count_for, random_features
+from captum_amortized.methods.policy import mean_of_others
 from captum_amortized.methods.shortcuts import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import (
@@ -74,10 +75,6 @@ class RNP(SelfExplaining):
     def rank(self, batch: Batch) -> Tensor:
         return self._probabilities(batch)
 
-    @property
-    def _draws_one(self) -> bool:
-        return isinstance(self.k, int) and self.k == 1
-
     def _share(self, batch: Batch) -> Tensor:
         """``(B, 1)``: the share of features that ``k`` means, short of all and none."""
         available = batch.valid.sum(dim=1).clamp(min=1)
@@ -117,7 +114,7 @@ class RNP(SelfExplaining):
         draws = [self._draw(batch, probabilities) for _ in range(n)]
         played = [self._play(batch, keep) for keep, _ in draws]
         errors, costs = (torch.stack(part) for part in zip(*played, strict=True))
-        advantages = costs if n == 1 else costs - (costs.sum(dim=0) - costs) / (n - 1)
+        advantages = costs if n == 1 else costs - mean_of_others(costs)
         policy = advantages.detach() * torch.stack([log_p for _, log_p in draws])
         loss = (errors + policy).mean()
         if self._draws_one:

@@ -19,12 +19,10 @@ from captum_amortized.networks.attention import AttentionClassifier
 from captum_amortized.networks.blueprint import reads_states
 from captum_amortized.networks.encoders import TokenEncoder
 from captum_amortized.persistence.saved import keywords_of
-from captum_amortized.schemas.interface import Corpus
 from captum_amortized.training import Batch, Phase, Recipe
 from captum_amortized.training.loop import Schedule
 from captum_amortized.training.material import Material, Start
-
-_TEXTS_AT_ONCE = 2048
+from captum_amortized.training.supervised import labelled_by
 
 
 class SEAT(VanillaAttention):
@@ -32,7 +30,8 @@ class SEAT(VanillaAttention):
 
     It first trains a :class:`VanillaAttention`, unless it is given a fitted one. A copy then learns
     to stay close to that one's predictions and top ``k`` weights, and to keep its own under the
-    worst perturbations that projected gradient ascent finds.
+    worst perturbations that projected gradient ascent finds. Where it trains both,
+    ``init_from`` serves the vanilla classifier, and the copy is made anew.
 
     Scores are the attention weights, which sum to one. The paper's original is
     ``consistency=0, sharpening=1, supervision=0, attention_only=True``.
@@ -120,15 +119,7 @@ class SEAT(VanillaAttention):
         """A classifier that is given needs no labels: its own decisions serve for the report."""
         if not self._is_own or self._teacher is None or material.labels is not None:
             return super()._train(material, schedule, max_queries)
-        state = self._teacher._fitted()
-
-        def decisions(corpus: Corpus) -> Tensor:
-            parts = map(corpus.load, torch.arange(corpus.size).split(_TEXTS_AT_ONCE))
-            logits = torch.cat([state.oracle.predict(part.features) for part in parts])
-            return state.oracle.outputs.decisions(logits)
-
-        held = None if material.validation is None else decisions(material.validation)
-        labelled = replace(material, labels=decisions(material.corpus), validation_labels=held)
+        labelled = labelled_by(self._teacher._fitted().oracle, material)
         super()._train(labelled, schedule, max_queries)
         if self.report.agrees_with is not None:
             self._fitted().report = replace(self.report, agrees_with="model")
@@ -211,9 +202,13 @@ def _doubled(start: Start) -> Start:
 
 def _taken_over(vanilla: VanillaAttention, given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     if isinstance(vanilla, SEAT):
-        raise TypeError("To train a SEAT further, pass it to fit as init_from.")
+        raise TypeError(
+            "SEAT starts from a VanillaAttention. To train a SEAT further, call "
+            "SEAT(vanilla).fit(inputs, init_from=seat)."
+        )
     if clashing := sorted(set(given) - {"k"}):
         raise ValueError(f"SEAT takes {clashing[0]} from the VanillaAttention that it is given.")
-    sources = {"backbone": vanilla.backbone, "tokenizer": vanilla._tokenizer}
-    model = None if vanilla._is_own else vanilla.forward_func
-    return model, keywords_of(vanilla) | sources | given
+    keywords = keywords_of(vanilla) | {"backbone": vanilla.backbone} | given
+    if vanilla._is_own:
+        return None, keywords | {"tokenizer": vanilla._tokenizer}
+    return vanilla.forward_func, keywords

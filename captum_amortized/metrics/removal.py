@@ -1,6 +1,5 @@
 """The experiment behind the faithfulness metrics: keep or remove the top features, and ask."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from captum_amortized.errors import check_choice, check_count
+from captum_amortized.errors import check_choice, check_count, warn
 from captum_amortized.features.arguments import Baselines, TensorOrTuple, format_inputs
 from captum_amortized.features.core import Features, Tensors
 from captum_amortized.features.ranking import Ks, check_k, check_ks, count_for, top_features
@@ -142,10 +141,9 @@ class Experiment:
         outputs = self.model.describe_outputs(raw, self._kind)
         is_guess = not self._kind and outputs.kind == "probabilities"
         if is_guess and outputs.is_single and len(raw) < _ENOUGH_TO_TELL:
-            warnings.warn(
+            warn(
                 "The model's single output lies between 0 and 1 for these few inputs, so it is "
-                "taken for a probability. Pass output='probabilities' or 'logits' to say which.",
-                stacklevel=6,
+                "taken for a probability. Pass output='probabilities' or 'logits' to say which."
             )
         return outputs
 

@@ -201,6 +201,10 @@ class OutputSpace:
         """The predicted classes. Regression predicts none, so its largest deviation stands in."""
         return (self.standardized(logits).abs() if self.is_regression else logits).argmax(dim=-1)
 
+    def importance(self, scores: Tensor) -> Tensor:
+        """What features are ranked by. In regression a fall matters as much as a rise."""
+        return scores.abs() if self.is_regression else scores
+
     def _from_probabilities(self, flat: Tensor) -> Tensor:
         competing = self.is_exclusive and not self.is_single
         in_range = ((flat >= -_FLOOR) & (flat <= 1 + _SLACK)).all()

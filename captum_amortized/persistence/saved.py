@@ -30,6 +30,16 @@ T = TypeVar("T")
 _NOT_SETTINGS = ("self", "forward_func", "tokenizer", "backbone")
 
 
+class OtherModelError(ValueError):
+    """A saved explainer was given another model than its own. The argument says how it differs."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} To adapt it, fit a new one with init_from=<that folder>. To load it "
+            "regardless, pass check_model=False."
+        )
+
+
 def keywords_of(explainer: object) -> dict[str, Any]:
     """An explainer's constructor keywords, each read from the attribute of the same name."""
     names = list(_keyword_names(type(explainer)))
@@ -45,7 +55,8 @@ def _keyword_names(method: type) -> Iterator[str]:
     for cls in method.__mro__[:-1]:
         parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
         for parameter in parameters:
-            if parameter.name not in _NOT_SETTINGS and parameter.default is not parameter.empty:
+            is_starred = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.name not in _NOT_SETTINGS and not is_starred:
                 yield parameter.name
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
             break
@@ -204,20 +215,14 @@ class SavedExplainer:
                 "that it is the same, pass check_model=False."
             )
         other = "to a different model" if state.lexicon is None else "with a different backbone"
-        refusal = (
-            f"The explainer in {self.folder} was fitted {other}: {{}}. To adapt it, "
-            "fit a new one with init_from=<that folder>. To load it regardless, pass "
-            "check_model=False."
-        )
+        refusal = f"The explainer in {self.folder} was fitted {other}: this one"
         try:
             logits = state.oracle.predict(state.schema.probe_features(known.probes))
         except (ValueError, RuntimeError, IndexError, TypeError) as error:
-            raise ValueError(
-                refusal.replace("{}", f"this one fails on its probes ({error})")
-            ) from error
+            raise OtherModelError(f"{refusal} fails on its probes ({error}).") from error
         half = known.half or is_half_precision(state.oracle.model.dtype)
         if logits_differ(known.logits, logits, self.start.outputs, half=half):
-            raise ValueError(refusal.replace("{}", "this one gives other outputs on its probes"))
+            raise OtherModelError(f"{refusal} gives other outputs on its probes.")
 
     def _part(self, part: str) -> dict[str, Tensor]:
         split = ((name.partition("/"), x) for name, x in self._tensors.items())

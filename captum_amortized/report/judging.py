@@ -63,8 +63,7 @@ def run_trial(
 ) -> Trial:
     """Query the model twice per example. For regression, features are ranked by magnitude."""
     outputs = oracle.outputs
-    ranking = scores.abs() if outputs.is_regression else scores
-    top = top_features(ranking, features.valid, count_for(k, features.valid))
+    top = top_features(outputs.importance(scores), features.valid, count_for(k, features.valid))
     targets = outputs.leading(logits)
     kept, removed = (
         Outcome(outputs, logits, oracle.predict(features, keep), targets) for keep in (top, ~top)

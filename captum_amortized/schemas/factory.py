@@ -1,9 +1,9 @@
 """Choosing the schema that suits a model, for a new fit or a saved one."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from captum_amortized.errors import warn
 from captum_amortized.models.images import ImageModel
 from captum_amortized.models.interface import ExplainedModel
 from captum_amortized.models.table_model import TableModel, is_estimator
@@ -50,11 +50,10 @@ def learn_schema(
 def warn_of_hidden_transformer(model: ExplainedModel, backbone: object) -> None:
     """Tell a user who has wrapped a Hugging Face model what that costs."""
     if type(model) is ExplainedModel and model.has_transformer and not isinstance(backbone, tuple):
-        warnings.warn(
+        warn(
             "forward_func wraps a Hugging Face model, whose hidden states are out of reach this "
             "way, so the explainer must learn from scratch. Pass TextClassifier(model, tokenizer) "
-            "or ImageClassifier(model) instead: it fits faster and explains better.",
-            stacklevel=3,
+            "or ImageClassifier(model) instead: it fits faster and explains better."
         )
 
 

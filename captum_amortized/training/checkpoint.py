@@ -13,12 +13,12 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from captum_amortized._version import __version__
 from captum_amortized.files.packing import digest, pack, unpack
 from captum_amortized.files.writing import replace_files
 from captum_amortized.models.journal import Journal
 from captum_amortized.team import Team
 
+_FORMAT_VERSION = 1
 # A snapshot waits until training has taken this many times as long as the last one took to write.
 _WORK_PER_SNAPSHOT = 20
 
@@ -32,7 +32,7 @@ class Checkpoint:
 
     def snapshots(self, *beginning: object) -> "Snapshots":
         """Those of the stage of training that begins with these weights, examples and settings."""
-        name = digest(__version__, self.journal.method, beginning)[:16]
+        name = digest(_FORMAT_VERSION, self.journal.method, beginning)[:16]
         return Snapshots(self.journal.path.parent, f"training-{name}-{self.team.rank}", self.team)
 
 

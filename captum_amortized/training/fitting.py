@@ -1,12 +1,12 @@
 """A fit from start to end: check, sample, query, train, and measure."""
 
 import time
-import warnings
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from captum_amortized.errors import warn
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.networks.blueprint import draw_blueprint
 from captum_amortized.report.judging import QUERIES_PER_JUDGED_EXAMPLE, removal_drop
@@ -106,7 +106,7 @@ def _prepare(
     examples = Examples.load(corpus, order[:_SAMPLE_SIZE], material.labels)
     whole, recipe = examples.features, method.recipe()
     if advice := schema.advice(whole):
-        warnings.warn(advice, stacklevel=4)
+        warn(advice)
     examples = in_windows(examples, model) if recipe.windows else examples
     sample = examples.features
     budget = Budget.plan(model, whole, sample, recipe, max_queries).divided(team)

@@ -77,6 +77,7 @@ class Recipe:
             they agree with the model.
         then: Called once the best weights are in place, for a further stage of training on the
             same examples. That stage asks the model nothing, and so needs a ``validation_loss``.
+            It is called after an interruption too, though its stage is then not run.
         effort: The default size of a fit, as a multiple of the usual one.
         windows: Whether to train on short windows of long texts, which cost far less to ask about.
     """

@@ -42,18 +42,20 @@ def train_stages(
         if state.blueprint.reads_the_model:
             affordable = max(max_queries / _QUERIES_PER_STEP, _FEWEST_STEPS)
             steps = int(min(affordable, recipe.effort * _HEAD_STEPS))
-        train(
-            state.networks,
-            recipe,
-            cache,
-            schedule,
-            query_rounds=query_rounds,
-            validate=partial(_validate, method, recipe, state.oracle, held, schedule),
-            max_checks=JUDGED_CHECKS if recipe.validation_loss is None else _FREE_CHECKS,
-            default_steps=steps,
-            on_progress=on_progress,
-        )
-        recipe, query_rounds = recipe.then() if recipe.then else None, ()
+        try:
+            train(
+                state.networks,
+                recipe,
+                cache,
+                schedule,
+                query_rounds=query_rounds,
+                validate=partial(_validate, method, recipe, state.oracle, held, schedule),
+                max_checks=JUDGED_CHECKS if recipe.validation_loss is None else _FREE_CHECKS,
+                default_steps=steps,
+                on_progress=on_progress,
+            )
+        finally:  # A stage that was stopped hands on its weights too.
+            recipe, query_rounds = recipe.then() if recipe.then else None, ()
 
 
 @torch.no_grad()

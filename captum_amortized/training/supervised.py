@@ -12,6 +12,7 @@ from captum_amortized.models.lexicon import Lexicon
 from captum_amortized.models.oracle import Oracle
 from captum_amortized.models.outputs import OutputSpace
 from captum_amortized.networks.blueprint import draw_blueprint
+from captum_amortized.schemas.interface import Corpus
 from captum_amortized.state import Fingerprint, FittedState
 from captum_amortized.training.cache import QueryCache, Reading
 from captum_amortized.training.examples import Examples, shuffled_share
@@ -21,7 +22,7 @@ from captum_amortized.training.measuring import measure, unmeasured, with_total_
 from captum_amortized.training.rescue import Rescue
 from captum_amortized.training.stages import train_stages
 
-_MOST_HELD_OUT = 500
+_MOST_HELD_OUT, _TEXTS_AT_ONCE = 500, 2048
 # As logits, labels of this size leave the other classes no probability to speak of.
 _CERTAINTY = 30.0
 
@@ -45,6 +46,17 @@ def outputs_for(labels: Tensor, kind: str | None, names: Sequence[str] | None) -
         raise ValueError(f"label_names has {len(names)} names, and the labels need {width}.")
     outputs = OutputSpace(kind, (width,), None if names is None else tuple(names))
     return OutputSpace.infer(flat, kind, outputs.names) if outputs.is_regression else outputs
+
+
+def labelled_by(teacher: Oracle, material: Material) -> Material:
+    """The material, with a classifier's decisions as its labels."""
+
+    def decisions(corpus: Corpus) -> Tensor:
+        parts = map(corpus.load, torch.arange(corpus.size).split(_TEXTS_AT_ONCE))
+        return teacher.outputs.decisions(torch.cat([teacher.predict(x.features) for x in parts]))
+
+    held = None if material.validation is None else decisions(material.validation)
+    return replace(material, labels=decisions(material.corpus), validation_labels=held)
 
 
 def fit(
