@@ -142,7 +142,7 @@ TASKS = {
             lambda: SENTIMENT_MODEL,
             partial(reviews, "train"),
             _long_reviews,
-            dict.fromkeys(_CHEAP, 40) | dict.fromkeys(("Lime", "Lime, 1,000 samples"), 4),
+            dict.fromkeys(_CHEAP, 40) | dict.fromkeys(("Lime", "Lime, 1,000 samples"), 20),
             n_timed=4,
             dtype=torch.bfloat16,
             max_length=_REVIEW_TOKENS,
