@@ -104,6 +104,7 @@ def timed_fit(explainer: AmortizedAttribution, training: list[Any], texts: list[
         "seconds": round(spent),
         "time_in_p": round(spent / p),
         "queries": explainer.report.queries,
+        "precision": explainer.report.precision,
         "sentences": explainer.report.n_trained,
         "peak_gb": peak,
     }

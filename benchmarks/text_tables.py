@@ -16,6 +16,7 @@ MEASURES = {
 }
 
 _TASKS = {"sst2_test": "SST-2", "imdb_256": "IMDB", "ag_news": "AG News", "snli": "SNLI"}
+_FITS = {"sst2_test": "SST-2", "sst2_no_bfloat16": "SST-2, without bfloat16"} | _TASKS
 _ONE_BACKWARD = ("InputXGradient", "AttnLRP", "CP-LRP")
 _WITH_DIFFERENCES = [cell for title in MEASURES.values() for cell in (title, "Difference")]
 
@@ -116,7 +117,7 @@ def _headline() -> str:
 
 
 def _fits() -> str:
-    rows = {title: row for x, title in _TASKS.items() if (row := read_rows(x).get(DEFAULT))}
+    rows = {title: row for x, title in _FITS.items() if (row := read_rows(x).get(DEFAULT))}
     return markdown(
         [
             "Task",

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -39,6 +39,7 @@ class Task:
         dtype: The precision in which the model is given to every method, and P is measured.
         bulk_dtype: The precision of the measures' queries, and of slow methods' untimed ones.
         max_length: The most tokens to read.
+        instructions: The newest processor instructions that oneDNN may use during the fit.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Task:
     dtype: torch.dtype = torch.float32
     bulk_dtype: torch.dtype = torch.bfloat16
     max_length: int | None = None
+    instructions: str = "DEFAULT"
 
     @cached_property
     def texts(self) -> list[Any]:
@@ -166,3 +168,6 @@ TASKS = {
         ),
     )
 }
+TASKS["sst2_no_bfloat16"] = replace(
+    TASKS["sst2_test"], name="sst2_no_bfloat16", references={}, instructions="AVX512_CORE"
+)

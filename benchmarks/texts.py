@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ def _folder(task: Task) -> Path:
 def fit(task_name: str) -> None:
     """Fit FastAblation with its default settings, and save it with the cost of the fit."""
     task = TASKS[task_name]
+    os.environ["ONEDNN_MAX_CPU_ISA"] = task.instructions  # oneDNN reads it at its first call.
     explainer = FastAblation(task.given)
     cost = timed_fit(explainer, task.training(), task.texts)
     explainer.save_pretrained(_folder(task))
