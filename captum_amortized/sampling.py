@@ -63,9 +63,10 @@ def relaxed_k_hot(logits: Tensor, valid: Tensor, k: int | float, temperature: fl
     """
     counts = count_for(k, valid)
     n_draws = max(int(counts.max()), 1)
-    gumbel = -(-_open_uniform(logits[:, None].expand(-1, n_draws, -1)).log()).log()
-    noisy = (logits[:, None] + gumbel) / temperature
-    draws = noisy.masked_fill(~valid[:, None], torch.finfo(noisy.dtype).min).softmax(dim=-1)
+    # The draws are k times the size of the logits, so each step works in place where it can.
+    negative_gumbel = _open_uniform(logits[:, None].expand(-1, n_draws, -1)).log_().neg_().log_()
+    noisy = (logits[:, None] - negative_gumbel).div_(temperature)
+    draws = noisy.masked_fill_(~valid[:, None], torch.finfo(noisy.dtype).min).softmax(dim=-1)
     wanted = torch.arange(n_draws, device=logits.device) < counts[:, None]
     return (draws * wanted[..., None]).amax(dim=1)
 
@@ -180,4 +181,4 @@ def _paired_subsets(valid: Tensor, sizes: Tensor, n: int) -> Tensor:
 
 
 def _open_uniform(like: Tensor) -> Tensor:
-    return torch.rand(like.shape, device=like.device).clamp(_TINY, 1 - _TINY)
+    return torch.rand(like.shape, device=like.device).clamp_(_TINY, 1 - _TINY)
