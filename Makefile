@@ -66,7 +66,6 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.shapley
 	$(BIN)/python -m benchmarks.readouts
 	$(BIN)/python -m benchmarks.papers --again
-	$(BIN)/python -m benchmarks.papers.fidelity --again
 	$(BIN)/python -m nltk.downloader wordnet
 	$(BIN)/python -m benchmarks.papers.words
 	$(BIN)/python -m benchmarks.shortcuts --again

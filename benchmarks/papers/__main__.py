@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from benchmarks import seeds
-from benchmarks.papers import measures, references
+from benchmarks.papers import fidelity, measures, references
 from benchmarks.papers.problems import Problem
 from benchmarks.papers.settings import SETTINGS
 from captum_amortized import FaithfulnessWarning
@@ -30,7 +30,7 @@ def measure(title: str, name: str, split: str, seed: int) -> dict[str, Any]:
     the only ones that the slow reference methods explain.
     """
     setting, (problem, accuracy) = SETTINGS[title], load(title, split)
-    inputs, row, cost = problem.splits[split][0], setting.rows.get(name), {}
+    inputs, row, further = problem.splits[split][0], setting.rows.get(name), {}
     if row.mean_fill if row else name.endswith("mean fill"):
         problem = replace(problem, baselines=problem.splits["train"][0].mean(dim=0, keepdim=True))
     if row is None:
@@ -39,15 +39,16 @@ def measure(title: str, name: str, split: str, seed: int) -> dict[str, Any]:
         entry = references.ENTRIES[name.partition(",")[0]](problem, inputs, setting.k)
     else:
         explainer = row.fit(problem, setting.k, seed)
-        entry, report = explainer.attribute(inputs), explainer.report
-        cost = {"examples": report.n_trained}
+        entry, further = explainer.attribute(inputs), {"examples": explainer.report.n_trained}
+        if name in fidelity.PUBLISHED.get(title, ()):
+            further |= fidelity.measure(problem, explainer, inputs, setting.k, seed)
     agreements = partial(measures.agreements, problem, inputs, entry, seed=seed)
     found = agreements(setting.k, packed=setting.packed)
     result = {"n": len(inputs), **{way: int(agrees.sum()) for way, agrees in found.items()}}
     result["sampled"] = int(found["selected"][: measures.N_SAMPLED].sum())
     if name == "AIM" and setting.curve:
         result["curve"] = {k: int(agreements(k)["selected"].sum()) for k in setting.curve}
-    return result | cost | {"classifier": accuracy}
+    return result | further | {"classifier": accuracy}
 
 
 def main() -> None:

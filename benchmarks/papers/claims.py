@@ -99,10 +99,8 @@ def _aim() -> Iterator[Claim]:
 def _meed() -> Iterator[Claim]:
     for title in ("imdb", "mnist"):
         yield _accuracy(f"Post-hoc accuracy on {DATA[title]}", title, "MEED")
-    yield _accuracy("On Fashion-MNIST, with a sixteenth of the training", "fashion", "MEED")
     for name in ("MEED", "L2X", "VIBI"):
-        text = f"{name} on Fashion-MNIST, with the paper's budget"
-        yield _accuracy(text, "fashion", f"{name}, the paper's budget")
+        yield _accuracy(f"{name} on Fashion-MNIST", "fashion", name)
     yield Claim("Unselected accuracy on IMDB ↓", 59.1, _share("imdb", "MEED", "unselected"), -1)
     yield _gain("Its lead over VIBI on IMDB", "imdb", "MEED", "VIBI")
     for part in ("output", "adversary"):
@@ -113,7 +111,7 @@ def _meed() -> Iterator[Claim]:
         ("SEN", "mnist", 2, -1),
     ]:
         key = fidelity.KEYS[i]
-        ours = _each(f"fidelity_{title}", "MEED", lambda run, key=key: 100 * run[key])
+        ours = _each(title, "MEED", lambda run, key=key: 100 * run[key])
         published = fidelity.PUBLISHED[title]["MEED"][i]
         yield Claim(f"{text} on {DATA[title]}{' ↓' * (better < 0)}", published, ours, better)
 

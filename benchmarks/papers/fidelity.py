@@ -1,17 +1,12 @@
-"""Measure the MEED paper's other metrics: FS-A, FU-A and, on images, SEN."""
-
-import argparse
-import warnings
-from functools import cache, partial
+"""The MEED paper's other metrics: FS-A, FU-A and, on images, SEN."""
 
 import torch
 from captum.metrics import sensitivity_max
+from torch import Tensor
 
-from benchmarks import seeds
 from benchmarks.papers.measures import N_SAMPLED
 from benchmarks.papers.problems import Problem
-from benchmarks.papers.settings import SETTINGS
-from captum_amortized import FaithfulnessWarning, diagnostics
+from captum_amortized import AmortizedAttribution, diagnostics
 
 KEYS = ("fs_a", "fu_a", "sen")
 #: Tables 1, 3 and 4 of the paper: FS-A, FU-A and SEN, in per cent.
@@ -26,17 +21,12 @@ _METRICS = {
 }
 
 
-@cache
-def _problem(title: str) -> Problem:
-    return SETTINGS[title].problem()
-
-
-def measure(title: str, name: str, split: str, seed: int) -> dict[str, float]:
-    """Fit a row of the main table again, and return its mean metrics on a split."""
-    setting, problem = SETTINGS[title], _problem(title)
-    explainer, inputs = setting.rows[name].fit(problem, setting.k, seed), problem.splits[split][0]
+def measure(
+    problem: Problem, explainer: AmortizedAttribution, inputs: Tensor, k: int, seed: int
+) -> dict[str, float]:
+    """Return a fitted selector's mean metrics on ``inputs``."""
     arguments = (problem.model, inputs, explainer.attribute(inputs))
-    keywords = {"k": setting.k, "baselines": problem.baselines, "seed": seed}
+    keywords = {"k": k, "baselines": problem.baselines, "seed": seed}
     found = {key: metric(*arguments, **keywords) for key, metric in _METRICS.items()}
     if not problem.is_text:
         torch.manual_seed(seed)
@@ -48,22 +38,3 @@ def measure(title: str, name: str, split: str, seed: int) -> dict[str, float]:
             max_examples_per_batch=N_SAMPLED,
         )
     return {key: round(float(values.float().mean()), 4) for key, values in found.items()}
-
-
-def main() -> None:
-    """Measure the requested rows. Other recorded rows stay unchanged."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--settings", nargs="+", choices=PUBLISHED, default=list(PUBLISHED))
-    parser.add_argument("--rows", nargs="+", choices=PUBLISHED["imdb"], default=PUBLISHED["imdb"])
-    seeds.add_options(parser)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    warnings.simplefilter("ignore", FaithfulnessWarning)
-    for title in options.settings:
-        for name in options.rows:
-            run = partial(measure, title, name, options.split)
-            seeds.measure_missing(f"fidelity_{title}_{options.split}", name, run, options)
-
-
-if __name__ == "__main__":
-    main()

@@ -189,12 +189,9 @@ SETTINGS = {
         64,
         (*_WITH_MEAN_FILL, "INFD"),
         {
-            "L2X": Row(L2X_ORIGINAL, 9000, 2),
-            "VIBI": Row(VIBI_ORIGINAL, 9000, 2),
-            "MEED": Row(_meed(adversary="wasserstein"), 12_000, 2, learning_rate=6e-4),
-            "L2X, the paper's budget": _PAPERS_BUDGET(L2X_ORIGINAL),
-            "VIBI, the paper's budget": _PAPERS_BUDGET(VIBI_ORIGINAL),
-            "MEED, the paper's budget": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
+            "L2X": _PAPERS_BUDGET(L2X_ORIGINAL),
+            "VIBI": _PAPERS_BUDGET(VIBI_ORIGINAL),
+            "MEED": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 9000, 2, mean_fill=True),
             "Pretraining": Row(
                 _selector(L2X, use_output=True, debias="pretraining", temperature=0.2),
@@ -210,8 +207,7 @@ SETTINGS = {
         },
         {"Gradient": 58.6, "Lime": 75.6, "KernelShap": 63.3, "L2X": 77.3, "VIBI": 84.1}
         | {"MEED": 97.8, "Pretraining": 89.4, "Weighting": 95.4, "L2X given the prediction": 85.3}
-        | {"L2X, the paper's budget": 77.3, "VIBI, the paper's budget": 84.1}
-        | {"MEED, the paper's budget": 97.8, "INFD": 100.0},
+        | {"INFD": 100.0},
     ),
     "imdb-gru": Setting(
         partial(_IMDB, black_boxes.BiGRU, rate=5e-3),

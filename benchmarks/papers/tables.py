@@ -93,7 +93,7 @@ def _fidelity() -> str:
 
     lines = []
     for title, methods in fidelity.PUBLISHED.items():
-        rows = read_runs(f"fidelity_{title}_test")
+        rows = read_runs(f"{title}_test")
         for name, published in methods.items():
             runs = rows.get(name, [])
             figures = map(partial(cell, runs), fidelity.KEYS, published)
