@@ -28,13 +28,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--split", choices=["validation", "test"], default="test")
+    parser.add_argument("--default-budget", action="store_true", help="do not limit the queries")
     options = parser.parse_args()
+    limit, results = (None, "defaults") if options.default_budget else (_MAX_QUERIES, "methods")
     task = replace(TASKS["sst2_test"], sample=lambda: sentences(options.split)[:_N_SENTENCES])
-    training = task.training()[:_MAX_QUERIES]
+    training = task.training()[:limit]
     for name in options.rows:
-        explainer = METHODS[name](task.remembering).fit(training, max_queries=_MAX_QUERIES)
+        explainer = METHODS[name](task.remembering).fit(training, max_queries=limit)
         row = {"queries": explainer.report.queries} | task.measure(explainer.explain(task.texts))
-        record(f"sst2_methods_{options.split}", name, row)
+        record(f"sst2_{results}_{options.split}", name, row)
 
 
 if __name__ == "__main__":
