@@ -21,8 +21,10 @@ from benchmarks.protocol import (
 )
 from benchmarks.topics import topic_model
 from captum_amortized import Explanation, TextClassifier, compare
+from captum_amortized.core.precision import BFLOAT16, faster_paths
 
 _REVIEW_TOKENS = 256
+_FASTEST_DTYPE = torch.bfloat16 if BFLOAT16 in faster_paths(torch.device("cpu")) else torch.float32
 
 
 @dataclass
@@ -49,7 +51,7 @@ class Task:
     references: dict[str, int]
     n_timed: int
     dtype: torch.dtype = torch.float32
-    bulk_dtype: torch.dtype = torch.bfloat16
+    bulk_dtype: torch.dtype = _FASTEST_DTYPE
     max_length: int | None = None
     instructions: str = "DEFAULT"
 

@@ -37,8 +37,8 @@ TASKS = {
         torch.bfloat16,
         "drop",
         20,
-        4500,
-        ("Random", "IntegratedGradients"),
+        1500,
+        ("Random", "IntegratedGradients", "Occlusion, 32 pixels"),
     ),
     "imagenette": Task(
         "microsoft/resnet-50", torch.float32, "zero", 50, 1500, ("Attention rollout",)
