@@ -63,12 +63,17 @@ def relaxed_k_hot(logits: Tensor, valid: Tensor, k: int | float, temperature: fl
     """
     counts = count_for(k, valid)
     n_draws = max(int(counts.max()), 1)
-    # The draws are k times the size of the logits, so each step works in place where it can.
-    negative_gumbel = _open_uniform(logits[:, None].expand(-1, n_draws, -1)).log_().neg_().log_()
-    noisy = (logits[:, None] - negative_gumbel).div_(temperature)
-    draws = noisy.masked_fill_(~valid[:, None], torch.finfo(noisy.dtype).min).softmax(dim=-1)
-    wanted = torch.arange(n_draws, device=logits.device) < counts[:, None]
-    return (draws * wanted[..., None]).amax(dim=1)
+    scaled = logits.masked_fill(~valid, 0) / temperature
+    with torch.no_grad():  # The draws are k times the size of the logits, so they have no graph.
+        noisy = _open_uniform(logits[:, None].expand(-1, n_draws, -1)).log_().neg_().log_()
+        start = scaled.masked_fill(~valid, torch.finfo(scaled.dtype).min)
+        draws = noisy.div_(-temperature).add_(start[:, None]).softmax(dim=-1)
+        wanted = torch.arange(n_draws, device=logits.device) < counts[:, None]
+        largest, winners = draws.mul_(wanted[..., None]).max(dim=1)
+    # A softmax's logarithm moves as its own logit, less the mean move under that softmax.
+    moves = scaled - scaled.detach()
+    mean_moves = (draws @ moves[..., None])[..., 0]
+    return largest * (moves - mean_moves.gather(1, winners)).exp()
 
 
 def check_k_hot(k: int | float, n_features: int) -> None:

@@ -37,6 +37,22 @@ def test_k_hot_gives_each_row_its_own_share():
     assert masks.sum(dim=1).tolist() == pytest.approx([4, 2], abs=0.01)
 
 
+@pytest.mark.parametrize("temperature", [0.1, 0.5, 2])
+def test_a_relaxed_selection_has_the_value_and_gradient_of_its_definition(temperature):
+    torch.manual_seed(0)
+    logits, weights = torch.randn(2, 9, requires_grad=True), torch.randn(2, 9)
+    valid = torch.arange(9) < torch.tensor([[9], [6]])
+    torch.manual_seed(1)
+    found = sampling.relaxed_k_hot(logits, valid, 1 / 3, temperature)
+    torch.manual_seed(1)
+    noisy = logits[:, None] - (-torch.rand(2, 3, 9).log()).log()
+    draws = (noisy / temperature).masked_fill(~valid[:, None], -torch.inf).softmax(dim=2)
+    expected = torch.stack([draws[0].amax(dim=0), draws[1, :2].amax(dim=0)])
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad((x * weights).sum(), logits) for x in (found, expected))
+    torch.testing.assert_close(*gradients)
+
+
 def test_bernoulli_has_the_odds_of_its_logits_and_a_real_temperature():
     logits = torch.tensor([0.2, 0.9]).logit().expand(8000, 2)
     cold, warm = (sampling.relaxed_bernoulli(logits, logits < 99, t) for t in (0.05, 2.0))
