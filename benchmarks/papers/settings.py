@@ -111,6 +111,7 @@ L2X_ORIGINAL = _selector(L2X, use_output=False, debias=None)
 VIBI_ORIGINAL = _selector(VIBI, use_output=False, debias=None)
 _GIVEN_PREDICTION = _selector(L2X, use_output=True, debias=None)
 _PRETRAINING = _selector(L2X, use_output=True, debias="pretraining")
+_COLD_PRETRAINING = _selector(L2X, use_output=True, debias="pretraining", temperature=0.2)
 _WEIGHTING = _selector(L2X, use_output=True, debias="weighting")
 _CXPLAIN = _ranker(CXPlain)
 _DEFAULT_AIM = _ranker(AIM)
@@ -136,7 +137,7 @@ SETTINGS = {
             "CXPlain": Row(_CXPLAIN, 80_000, 20),
             "MEED": Row(_meed(), 24_000, 2),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 24_000, 2),
-            "Pretraining": Row(_PRETRAINING, 28_000, 2),
+            "Pretraining": Row(_COLD_PRETRAINING, 28_000, 5),
             "Weighting": Row(_WEIGHTING, 24_000, 2, learning_rate=8e-3),
             "AIM": Row(_DEFAULT_AIM, 30_000, 3),
             "MEED without the output": Row(_meed(use_output=False), 24_000, 2),
@@ -193,13 +194,7 @@ SETTINGS = {
             "VIBI": _PAPERS_BUDGET(VIBI_ORIGINAL),
             "MEED": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 9000, 2, mean_fill=True),
-            "Pretraining": Row(
-                _selector(L2X, use_output=True, debias="pretraining", temperature=0.2),
-                14_000,
-                3,
-                mean_fill=True,
-                learning_rate=4e-3,
-            ),
+            "Pretraining": Row(_COLD_PRETRAINING, 14_000, 3, mean_fill=True, learning_rate=4e-3),
             "Weighting": Row(_WEIGHTING, 9000, 2, mean_fill=True, learning_rate=2.4e-3),
             "Distilled integrated gradients": Row(
                 _ranker(Distilled, teacher=IntegratedGradients), 20_000, 6
@@ -264,7 +259,7 @@ SETTINGS = {
         partial(problems.image, "fashion_mnist", black_boxes.patch_cnn, (0, 1, 2), epochs=1),
         200,
         ("Random", "Fixed masks", "Integrated gradients", "KernelShap"),
-        {"AIM": Row(_aim(alpha=0.5), 20_000, 3)},
+        {"AIM": Row(_aim(alpha=0.5), 100_000, 3)},
         {"Integrated gradients": 92.9, "KernelShap": 52.3, "AIM": 90.7},
     ),
     "adult": Setting(
