@@ -32,7 +32,7 @@ def _on_encoder(name: str, method: Callable[..., Any], **keywords: Any) -> Any:
 ROWS = {
     "RNP": partial(_on_glove, RNP, continuity=0.3),
     "HardKuma": partial(_on_glove, HardKuma, transitions=0.2),
-    "ThreePlayer": partial(_on_glove, ThreePlayer, continuity=0.3),
+    "ThreePlayer": partial(_on_glove, ThreePlayer, continuity=0.3, complement=0.3),
     "A2R": partial(_on_glove, A2R, span=5),
     "A2R, MiniLM": partial(_on_encoder, ENCODER, A2R, span=5),
     "BERT-RNP": partial(_on_encoder, BERT, RNP, finetune=True, continuity=0.3),
@@ -44,7 +44,7 @@ SCHEDULES = {
     "ThreePlayer": {"epochs": 8, "learning_rate": 3e-3},
     "A2R": {"epochs": 5, "learning_rate": 3e-3},
     "A2R, MiniLM": {"epochs": 5, "learning_rate": 2e-3},
-    "BERT-RNP": {"epochs": 8},
+    "BERT-RNP": {"epochs": 4},
 }
 
 
