@@ -152,11 +152,23 @@ def _methods() -> str:
     )
 
 
+def _default_budgets() -> str:
+    keys = ("comprehensiveness", *MEASURES)
+    return markdown(
+        ["Method", "Queries", "Comprehensiveness, top 20% ↑", *MEASURES.values()],
+        (
+            [name, f"{row['queries']:,}", *(_mean(row[x]) for x in keys)]
+            for name, row in read_rows("sst2_defaults_test").items()
+        ),
+    )
+
+
 TABLES: dict[str, Callable[[], str]] = {
     **{task: partial(_task, task) for task in _TASKS},
     **{f"{task}-slow": partial(_slow, task) for task in _TASKS},
     "sst2-against-lime": _against_lime,
     "sst2-headline": _headline,
     "sst2-choice": _methods,
+    "sst2-default-budgets": _default_budgets,
     "text-fits": _fits,
 }

@@ -192,7 +192,8 @@ SETTINGS = {
         {
             "L2X": _PAPERS_BUDGET(L2X_ORIGINAL),
             "VIBI": _PAPERS_BUDGET(VIBI_ORIGINAL),
-            "MEED": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
+            "MEED": _PAPERS_BUDGET(_meed()),
+            "MEED with the Wasserstein adversary": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 9000, 2, mean_fill=True),
             "Pretraining": Row(_COLD_PRETRAINING, 14_000, 3, mean_fill=True, learning_rate=4e-3),
             "Weighting": Row(_WEIGHTING, 9000, 2, mean_fill=True, learning_rate=2.4e-3),
