@@ -14,10 +14,16 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.measuring import cpu_timed
 from captum_amortized import AmortizedAttribution, TextClassifier, compare
+from captum_amortized.core.precision import BFLOAT16, faster_paths
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 _BATCH_SIZE, _BATCHES_PER_PART = 32, 2
+
+
+def has_bfloat16() -> bool:
+    """Return whether the processor has bfloat16. After this call, oneDNN's limits are fixed."""
+    return BFLOAT16 in faster_paths(torch.device("cpu"))
 
 
 def load_classifier(

@@ -19,7 +19,7 @@ from sklearn.linear_model import LogisticRegression
 from benchmarks import data, passages
 from benchmarks.formatting import markdown, with_interval
 from benchmarks.measuring import read_results, read_rows, record
-from benchmarks.protocol import predict_plainly
+from benchmarks.protocol import has_bfloat16, predict_plainly
 from captum_amortized import (
     FastAblation,
     QuestionAnswerer,
@@ -182,7 +182,7 @@ def measure(task: Task, method: str) -> dict[str, Any]:
         entry, row = _fit_and_explain(task)
     elif method == "IntegratedGradients":
         # Its fifty steps run in bfloat16 where the processor has it. Its time is not reported.
-        with torch.autocast("cpu", enabled=BFLOAT16 in faster_paths(torch.device("cpu"))):
+        with torch.autocast("cpu", enabled=has_bfloat16()):
             model = task.differentiable or task.model
             entry = compare(model, task.tested, {"": IntegratedGradients}, metrics=()).explanations(
                 ""

@@ -15,16 +15,15 @@ from benchmarks.caching import remember_answers
 from benchmarks.protocol import (
     SENTIMENT_MODEL,
     faithfulness,
+    has_bfloat16,
     load_classifier,
     p_seconds,
     text_batches,
 )
 from benchmarks.topics import topic_model
 from captum_amortized import Explanation, TextClassifier, compare
-from captum_amortized.core.precision import BFLOAT16, faster_paths
 
 _REVIEW_TOKENS = 256
-_FASTEST_DTYPE = torch.bfloat16 if BFLOAT16 in faster_paths(torch.device("cpu")) else torch.float32
 
 
 @dataclass
@@ -39,7 +38,7 @@ class Task:
         references: How many texts each reference method is scored on.
         n_timed: On how many texts a slow method is timed.
         dtype: The precision in which the model is given to every method, and P is measured.
-        bulk_dtype: The precision of the measures' queries, and of slow methods' untimed ones.
+        allows_bfloat16: Whether ``bulk_dtype`` is bfloat16 where the processor has it.
         max_length: The most tokens to read.
         instructions: The newest processor instructions that oneDNN may use during the fit.
     """
@@ -51,9 +50,14 @@ class Task:
     references: dict[str, int]
     n_timed: int
     dtype: torch.dtype = torch.float32
-    bulk_dtype: torch.dtype = _FASTEST_DTYPE
+    allows_bfloat16: bool = True
     max_length: int | None = None
     instructions: str = "DEFAULT"
+
+    @property
+    def bulk_dtype(self) -> torch.dtype:
+        """The precision of the measures' queries, and of slow methods' untimed ones."""
+        return torch.bfloat16 if self.allows_bfloat16 and has_bfloat16() else torch.float32
 
     @cached_property
     def texts(self) -> list[Any]:
@@ -158,7 +162,7 @@ TASKS = {
             partial(_sample, _stories, "test", 100),
             dict.fromkeys((*_CHEAP, "Integrated gradients, mask", "FeatureAblation", "Lime"), 100),
             n_timed=10,
-            bulk_dtype=torch.float32,
+            allows_bfloat16=False,
         ),
         Task(
             "snli",

@@ -4,7 +4,6 @@ import copy
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks import data, text_tasks
 from benchmarks.reference_methods import measure_reference
@@ -21,7 +20,7 @@ def test_a_method_that_finds_the_cue_beats_random(name, cue_model, tmp_path, mon
     monkeypatch.setattr(text_tasks, "load_classifier", load)
     pairs = [(text, "the story") for text in problems.planted_texts(8, seed=1)[0]]
     counts = {"Random": 8, name: 6}
-    task = text_tasks.Task("", str, list, lambda: pairs, counts, 2, bulk_dtype=torch.float32)
+    task = text_tasks.Task("", str, list, lambda: pairs, counts, 2, allows_bfloat16=False)
     found, chance = (measure_reference(x, task)["mean_comprehensiveness"] for x in (name, "Random"))
     assert (len(found), len(chance)) == (6, 8)
     assert np.mean(found) > np.mean(chance) + 0.1
