@@ -41,7 +41,7 @@ def measure(title: str, name: str, split: str, seed: int) -> dict[str, Any]:
         explainer = row.fit(problem, setting.k, seed)
         entry, further = explainer.attribute(inputs), {"examples": explainer.report.n_trained}
         if name in fidelity.PUBLISHED.get(title, ()):
-            further |= fidelity.measure(problem, explainer, inputs, setting.k, seed)
+            further |= fidelity.measure(problem, explainer, inputs, entry, seed)
     agreements = partial(measures.agreements, problem, inputs, entry, seed=seed)
     found = agreements(setting.k, packed=setting.packed)
     result = {"n": len(inputs), **{way: int(agrees.sum()) for way, agrees in found.items()}}

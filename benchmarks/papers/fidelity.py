@@ -22,11 +22,15 @@ _METRICS = {
 
 
 def measure(
-    problem: Problem, explainer: AmortizedAttribution, inputs: Tensor, k: int, seed: int
+    problem: Problem,
+    explainer: AmortizedAttribution,
+    inputs: Tensor,
+    scores: Tensor,
+    seed: int,
 ) -> dict[str, float]:
-    """Return a fitted selector's mean metrics on ``inputs``."""
-    arguments = (problem.model, inputs, explainer.attribute(inputs))
-    keywords = {"k": k, "baselines": problem.baselines, "seed": seed}
+    """Return a fitted selector's mean metrics on ``inputs``, to which it gave ``scores``."""
+    arguments = (problem.model, inputs, scores)
+    keywords = {"k": explainer.report_k, "baselines": problem.baselines, "seed": seed}
     found = {key: metric(*arguments, **keywords) for key, metric in _METRICS.items()}
     if not problem.is_text:
         torch.manual_seed(seed)
