@@ -28,7 +28,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--split", choices=["validation", "test"], default="test")
-    parser.add_argument("--default-budget", action="store_true", help="do not limit the queries")
+    parser.add_argument("--default-budget", action="store_true", help="use default max_queries")
     options = parser.parse_args()
     limit, results = (None, "defaults") if options.default_budget else (_MAX_QUERIES, "methods")
     task = replace(TASKS["sst2_test"], sample=lambda: sentences(options.split)[:_N_SENTENCES])
