@@ -46,10 +46,10 @@ _N_TRAINING, _MAX_QUERIES = 180, 1800
 
 
 def load(name: str) -> LanguageModel:
-    """Load one of ``MODELS`` in bfloat16."""
+    """Load one of ``MODELS`` in float32, which every processor runs at full speed."""
     is_causal = not hf.AutoConfig.from_pretrained(MODELS[name]).is_encoder_decoder
     auto = hf.AutoModelForCausalLM if is_causal else hf.AutoModelForSeq2SeqLM
-    model = auto.from_pretrained(MODELS[name], dtype=torch.bfloat16).requires_grad_(False)
+    model = auto.from_pretrained(MODELS[name], dtype=torch.float32).requires_grad_(False)
     tokenizer = hf.AutoTokenizer.from_pretrained(MODELS[name])
     return LanguageModel(model, tokenizer, max_new_tokens=_LONGEST_ANSWER)
 
