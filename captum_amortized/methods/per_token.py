@@ -5,7 +5,6 @@ Every query then gives a target for each token, and every token gets scores of i
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
@@ -17,6 +16,8 @@ from captum_amortized.training import Batch, MaskQueries, Phase, Recipe
 
 _N_HALVES = 16
 _MOST_ESTIMATES = 2**18
+# Errors beyond this many nats count less and less, or a few tokens would drown the small effects.
+_SMALL_ERROR = 0.3
 
 
 class PerTokenSurrogate:
@@ -39,7 +40,7 @@ class PerTokenSurrogate:
         )
 
     def score(self, batch: Batch) -> Tensor:
-        """Return each feature's mean estimated effect, with fixed random halves of the others kept.
+        """Return the mean of two estimated effects: given all other features, and random halves.
 
         The scores of the single tokens are left in ``batch.token_estimates``.
         """
@@ -48,14 +49,17 @@ class PerTokenSurrogate:
         # A feature's draws do not depend on the width, so padding does not change its score.
         draws = np.random.default_rng(0).random((width, _N_HALVES // 2))
         halves = torch.from_numpy(draws < 0.5).T.to(device)
-        # Row 0 leaves a half as it is, and each further row switches one feature.
+        # Row 0 leaves a subset as it is, and each further row switches one feature.
         switches = torch.eye(width + 1, dtype=torch.bool, device=device)[:, 1:]
         parts = switches.split(max(_MOST_ESTIMATES // batch.states[:, 0, :, 0].numel(), 1))
-        total = torch.zeros((), device=device)
-        for half in torch.cat([halves, ~halves]):
-            values = torch.cat([value((half ^ part)[None, None]) for part in parts], dim=2)
-            total = total + (values[..., :1] - values[..., 1:]) * torch.where(half, 1, -1)
-        batch.token_estimates = TokenEstimates(total / _N_HALVES, value)
+
+        def effects(kept: Tensor) -> Tensor:
+            values = torch.cat([value((kept ^ part)[None, None]) for part in parts], dim=2)
+            return (values[..., :1] - values[..., 1:]) * torch.where(kept, 1, -1)
+
+        given_half = sum(map(effects, torch.cat([halves, ~halves]))) / _N_HALVES
+        given_all = effects(torch.ones_like(halves[0]))
+        batch.token_estimates = TokenEstimates((given_all + given_half) / 2, value)
         return batch.token_estimates.scores.sum(dim=1)
 
     def surrogate(self, batch: Batch) -> ValueFunction:
@@ -70,9 +74,10 @@ class PerTokenSurrogate:
         return value
 
     def _loss(self, batch: Batch) -> Tensor:
-        """Return the error in each token's log-probability, over the batch's queries."""
+        """Return the Cauchy loss of each token's log-probability, over the batch's queries."""
         predicted = self._value(batch)(batch.masks[:, None])
-        return F.huber_loss(predicted, batch.masked_tokens.mT[:, : predicted.shape[1]])
+        errors = predicted - batch.masked_tokens.mT[:, : predicted.shape[1]]
+        return _SMALL_ERROR * (errors / _SMALL_ERROR).square().log1p().mean()
 
 
 def draw_masks(batch: Batch, n: int) -> Tensor:
