@@ -21,7 +21,7 @@ from captum_amortized.core.runner import batch_budget, cut_batches
 from captum_amortized.metrics.datamodeling import Halves
 
 MODELS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct", "flan_t5": "google/flan-t5-base"}
-#: For each row, on how many prompts it is timed. Those with 0 are not.
+#: For each row, on how many of XQuAD's prompts it is timed. Those with 0 are not.
 ROWS = {
     "Mean attention": 0,
     "Shared words": 0,
@@ -85,7 +85,7 @@ class Benchmark:
     def __init__(self, name: str, data_set: str, split: str, count: int) -> None:
         self.name, self.model = name, load(name)
         self.recall, self.results = Recall(self.model), f"language_{name}_{data_set}_{split}"
-        self._prompts = prompts(data_set, split, count)
+        self._prompts, self._is_timed = prompts(data_set, split, count), data_set == "xquad"
 
     @cached_property
     def answered(self) -> list[Prompt]:
@@ -131,13 +131,13 @@ class Benchmark:
     def measure(self, row: str) -> dict[str, Any]:
         """Return a row's LDS and top sentence's drop for each prompt, and its time."""
         explain, measured = self.explain_with(row), {}
-        if count := ROWS[row]:
+        if self._is_timed and (count := ROWS[row]):
             measured |= self._time(explain, self.answered[:count])
         if row == "LLMAttribution":  # Its scores are those of leaving each sentence out.
             return measured
         scores = explain(self.answered)
         lds = self.halves.correlation(pad_sequence(scores, batch_first=True))
-        drops = [x[own.argmax()] for x, own in zip(self.deletions.drops, scores, strict=True)]
+        drops = self.deletions.drops([x.argmax()[None] for x in scores])
         tokens = self.deletions.model.costs(self.deletions.features)
         return measured | {
             "lds": [round(float(x), 3) for x in lds],

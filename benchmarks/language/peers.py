@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -44,16 +43,17 @@ class Deletions:
         rows = torch.arange(len(masks)).repeat_interleave(torch.tensor(sizes))
         return list(self(keep, rows).split(sizes))
 
-    @cached_property
-    def drops(self) -> Scores:
-        """The fall in log-probability without each sentence."""
-        values = self.each([~torch.eye(n + 1, n, dtype=torch.bool) for n in self.counts])
+    def drops(self, sentences: Sequence[Tensor]) -> Scores:
+        """Return the fall in log-probability without each of the given sentences of each prompt."""
+        asked = (nn.functional.pad(x, (0, 1), value=-1)[:, None] for x in sentences)
+        values = self.each([x != torch.arange(n) for x, n in zip(asked, self.counts, strict=True)])
         return [x[-1] - x[:-1] for x in values]
 
 
 def leave_one_out(model: LanguageModel, prompts: Sequence[Prompt]) -> Scores:
     """Delete each sentence in turn, reusing the cache of the sentences before it."""
-    return Deletions(model, prompts).drops
+    deletions = Deletions(model, prompts)
+    return deletions.drops([torch.arange(n) for n in deletions.counts])
 
 
 def lasso(model: LanguageModel, prompts: Sequence[Prompt]) -> Scores:
