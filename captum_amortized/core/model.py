@@ -52,6 +52,8 @@ class ModelInfo:
         hidden_layers: The hidden states that ``read`` returns for ``backbone="hidden"``.
         n_evidence: How many numbers ``read`` appends to those states that directly measure a
             feature's support for the prediction, such as a class activation map.
+        has_first_estimate: Whether the last of those numbers already estimates the feature's effect
+            on the highest output, in that output's units.
         embedding: The module that embeds token ids, if the model has one.
         offers_embeddings: Whether that module is pretrained, and ``embed`` returns its vectors.
         learns_embedding: Whether that module is trained and saved with the explainer.
@@ -76,6 +78,7 @@ class ModelInfo:
     root: nn.Module | None = None
     hidden_layers: Layers = ()
     n_evidence: int = 0
+    has_first_estimate: bool = False
     embedding: nn.Module | None = None
     offers_embeddings: bool = False
     learns_embedding: bool = False

@@ -37,6 +37,7 @@ _PATH = (0.25, 0.625, 1.0)
 _HALF_KEPT_WEIGHT = 3.0
 # A query removes between these multiples of k top features, ranked with this much relative noise.
 _REMOVED, _EXPLORATION = (0.5, 1.75), 0.7
+_OPTIONAL_NETWORKS = ("context", "saturation", "first_estimate")
 
 #: Maps the ``(B, m, 2H)`` sums of terms to the targets' ``(B, m)`` log-odds.
 _Head = Callable[[Tensor], Tensor]
@@ -62,6 +63,8 @@ class PooledSurrogate:
             n_scores = context.in_width
             if outputs.is_exclusive and not self._has_many_classes:
                 networks["saturation"] = Saturation(n_classes)
+        if factory.reads_first_estimate:
+            networks["first_estimate"] = nn.ParameterList([torch.ones(())])
         scorer = factory.scorer if self._is_version_1 else factory.sized_scorer
         explainer, pooling = scorer(n_scores), Pooling(n_heads)
         # With many classes there is too little data for each, so an extra row of the readout is
@@ -74,7 +77,7 @@ class PooledSurrogate:
 
     def recipe(self) -> Recipe:
         state = self._method._state  # A fit first asks for the recipe before there are networks.
-        optional = (x for x in ("context", "saturation") if state and x in state.networks)
+        optional = (x for x in _OPTIONAL_NETWORKS if state and x in state.networks)
         return Recipe(
             phases=[Phase(self._loss, trains=("explainer", "pooling", "readout", *optional))],
             queries=MaskQueries(self._draw_masks, per_example=4, rounds=3),
@@ -95,21 +98,19 @@ class PooledSurrogate:
         if not self._is_version_1:
             total = total + _HALF_KEPT_WEIGHT * _half_kept_effects(terms, head, valid)
             weight = weight + _HALF_KEPT_WEIGHT
-        counts, importance = (
-            count_for(self._method.report_k, valid),
-            self._method.outputs.importance,
-        )
+        counts, first = count_for(self._method.report_k, valid), self._first_for_targets(batch)
+        total = total + (weight - len(_PATH)) * first
         for multiple in _PATH:
-            total = total + effects(
-                valid ^ top_features(importance(total), valid, multiple * counts)
-            )
+            top = top_features(self._method.outputs.importance(total), valid, multiple * counts)
+            total = total + effects(valid ^ top) + first
         return total / weight
 
     def surrogate(self, batch: Batch) -> ValueFunction:
         terms, head = self._shared_terms(batch), self._head(batch)
         centers = torch.zeros_like(batch.outputs) + self._method.outputs.center(batch.outputs)
         center = centers.gather(1, batch.targets[:, None])
-        return lambda keep: head(sums(terms, keep)) + center
+        first = self._first_for_targets(batch)[:, None]
+        return lambda keep: head(sums(terms, keep)) + center - (first * ~keep).sum(dim=2)
 
     @property
     def _reads_word_states(self) -> bool:
@@ -120,6 +121,22 @@ class PooledSurrogate:
     def _has_many_classes(self) -> bool:
         outputs = self._method.outputs
         return outputs.is_exclusive and 2 * outputs.n_classes > _MOST_HEADS
+
+    def _first_estimates(self, batch: Batch) -> Tensor:
+        """Return ``(B, d, C)`` additive effects, to which the pooled terms add only corrections.
+
+        A fit on a few hundred inputs cannot learn as much from hidden states alone.
+        """
+        gain: Tensor = self._method.networks["first_estimate"].get_parameter("0")
+        is_highest = F.one_hot(batch.outputs.argmax(dim=1), self._method.outputs.n_classes)
+        return (gain * batch.states[..., -1] * batch.valid)[..., None] * is_highest[:, None]
+
+    def _first_for_targets(self, batch: Batch) -> Tensor:
+        """Return the targets' ``(B, d)`` first estimates, or a zero if the model gives none."""
+        if "first_estimate" not in self._method.networks:
+            return torch.zeros(1, 1, device=batch.valid.device)
+        targets = batch.targets.view(-1, 1, 1)
+        return self._first_estimates(batch).take_along_dim(targets, dim=2)[..., 0]
 
     def _shared_terms(self, batch: Batch) -> Tensor:
         return batch.shared(self._method.networks, self._terms)
@@ -177,7 +194,9 @@ class PooledSurrogate:
         outputs, n_classes = self._method.outputs, self._method.outputs.n_classes
         masks = torch.cat([batch.valid[:, None], batch.masks], dim=1)
         logits = torch.cat([batch.outputs[:, None], batch.masked_outputs], dim=1)
-        if not self._is_version_1:
+        # A focus stays when all else is removed, so that input is no common point of reference.
+        has_focus = self._method._given_model.info.has_focus
+        if not (self._is_version_1 or has_focus):
             masks = F.pad(masks, (0, 0, 0, 1))
             logits = torch.cat([logits, batch.empty_outputs[:, None]], dim=1)
         pooled: Tensor = self._method.networks["pooling"](sums(self._terms(batch), masks))
@@ -187,7 +206,9 @@ class PooledSurrogate:
             predicted = predicted[..., :-1] + is_predicted * predicted[..., -1:]
         classes = torch.arange(n_classes, device=logits.device)
         errors = self._saturated(predicted, classes) - outputs.log_odds(logits)
-        if self._has_many_classes:  # Scores need only the changes, which are easier to learn.
+        if "first_estimate" in self._method.networks:
+            errors = errors - (~masks).float() @ self._first_estimates(batch)
+        if self._has_many_classes or has_focus:  # Scores need only the changes, which are easier.
             errors = errors - errors.mean(dim=1, keepdim=True)
         if outputs.is_regression:
             return (errors / outputs.scale(errors)).square().mean()

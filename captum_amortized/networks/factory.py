@@ -55,6 +55,11 @@ class NetworkFactory:
         is_large = self._spec.state_width >= _FEWEST_STATES_FOR_CONTEXT
         return _CONTEXT_RADIUS if self._layout.has_tokens and is_large else 0
 
+    @property
+    def reads_first_estimate(self) -> bool:
+        """Whether the last of each feature's states is an estimate of its effect."""
+        return self._model.info.has_first_estimate and bool(self._spec.layers)
+
     def scorer(
         self, n_scores: int = 1, *, use_output: bool | None = None, light: bool = False
     ) -> Scorer:

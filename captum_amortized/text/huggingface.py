@@ -71,14 +71,17 @@ class HuggingFaceRunner(TokenRunner):
             options["use_cache"] = False
         replacing = replacing_output(self.embedding, embeddings)
         with replacing, capturing(model, names) as named, calling([model]):
-            called = hookable_copy(model) if options["output_hidden_states"] else model
-            result = called(**inputs, **options)
+            result = self._forward(model, inputs | options, layers)
         states = result.get("encoder_hidden_states") or result.get("hidden_states")
         chosen = named or [states[layer] for layer in layers]
         if any(x.dim() != 3 for x in chosen):
             raise ValueError(f"Each of the layers {layers} must give a vector for every token.")
         width, start = ids.shape[1], self._n_prompt_tokens
         return self._result(result, inputs, [per_token(x, width, start) for x in chosen])
+
+    def _forward(self, model: nn.Module, arguments: dict[str, Any], layers: Layers) -> Any:
+        """Return what the model returns."""
+        return (hookable_copy(model) if arguments["output_hidden_states"] else model)(**arguments)
 
     def _result(self, returned: Any, inputs: Inputs, states: list[Tensor]) -> Result:
         """Return the logits in what the model returned, and the states."""

@@ -2,6 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -198,9 +199,10 @@ class TokenRunner(ABC):
             padding = self.options.padding(width) if pads else (0, 0)
             result = self._call_padded(part, own, layers, *padding)
             logits.append(result[0])
-            states.append([F.pad(x, (0, 0, 0, full_width - width)) for x in result[1]])
+            states.append(result[1])
         back = torch.cat(groups).argsort()
-        return torch.cat(logits)[back], [torch.cat(x)[back] for x in zip(*states, strict=True)]
+        joined = (cat_padded(x, full_width) for x in zip(*states, strict=True))
+        return torch.cat(logits)[back], [x[back] for x in joined]
 
     def _call_padded(
         self, inputs: Inputs, embeddings: Tensor | None, layers: Layers, before: int, after: int
@@ -221,6 +223,12 @@ class TokenRunner(ABC):
                 raise
             return self._call_padded(inputs, embeddings, layers, before, after + 1)
         return logits, [x[:, before : before + width] for x in states]
+
+
+def cat_padded(parts: Sequence[Tensor], length: int) -> Tensor:
+    """Join ``(B, L, H)`` tensors, padded to ``length`` tokens and to the largest ``H``."""
+    width = max(x.shape[2] for x in parts)
+    return torch.cat([F.pad(x, (0, width - x.shape[2], 0, length - x.shape[1])) for x in parts])
 
 
 def _has_captum_hooks(model: nn.Module) -> bool:

@@ -13,8 +13,8 @@ from captum_amortized.core.capture_hooks import hookable_copy
 from captum_amortized.core.features import pool_groups
 from captum_amortized.core.modules import calling, weights_device
 from captum_amortized.core.runner import batch_budget, cut_batches
-from captum_amortized.models.generation.attention import can_record, eager_copy, recording_copy
 from captum_amortized.models.generation.prefixes import Call, Prefixes, plan_calls
+from captum_amortized.text.attention import can_record, eager_copy, recording_copy
 
 
 class Query(NamedTuple):

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from captum_amortized.core.arguments import CaptumArgs, format_args
 from captum_amortized.core.containers import NO_INPUTS, chunks
@@ -25,10 +24,11 @@ from captum_amortized.core.tolerance import is_half_precision, values_differ
 from captum_amortized.models.span.answers import QuestionAnswerer
 from captum_amortized.models.span.entities import TokenClassifier
 from captum_amortized.models.span.inputs import Entity, Row, iter_rows, text_of
-from captum_amortized.models.span.states import N_EVIDENCE, focused_states
+from captum_amortized.models.span.states import N_EVIDENCE, attended, focused_states
 from captum_amortized.models.span.wrapper import NEEDS_FOCUS, Passes, SpanWrapper
 from captum_amortized.text.encoding import DELETED, TextBatch, text_parts
 from captum_amortized.text.features import FocusedFeatures, TextFeatures, batch_features
+from captum_amortized.text.runner import cat_padded
 from captum_amortized.text.token_model import TokenModel, token_keys
 from captum_amortized.text.wrapper import Arguments
 
@@ -48,7 +48,8 @@ class SpanModel(TokenModel):
     forward_func: SpanWrapper
 
     def __init__(self, wrapper: SpanWrapper, **facts: Any) -> None:
-        facts |= wrapper._runner.facts() | {"has_focus": True, "n_evidence": N_EVIDENCE}
+        facts |= wrapper._runner.facts()
+        facts |= {"has_focus": True, "n_evidence": N_EVIDENCE, "has_first_estimate": True}
         super().__init__(
             wrapper, name=name_of(wrapper._runner.inner), wrapped=wrapper.model, **facts
         )
@@ -93,13 +94,15 @@ class SpanModel(TokenModel):
     def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
         assert isinstance(features, FocusedFeatures)
         wrapper, [ids], (*args, focus) = self.forward_func, features.inputs, features.args
-        logits, *states = self._run_distinct(ids, args, layers)
+        logits, *states, attention = self._run_distinct(ids, args, layers)
         present = args[0].bool() & (ids != DELETED)
         outputs = wrapper._span_outputs(logits, present, focus)
         likeness = wrapper._token_evidence(logits, present, outputs)
         embeddings = wrapper._embedding(ids.clamp(min=0))
         is_text = present & ~torch.isin(ids, ids.new_tensor(sorted(self._encoder.structural_ids)))
-        return outputs, focused_states(features, states, likeness, embeddings, is_text)
+        read = focused_states(features, states, likeness, embeddings, is_text)
+        attention = attention.take_along_dim(_places(present)[:, None], dim=2)
+        return outputs, torch.cat([read, attended(features, attention)], dim=2)
 
     def from_captum(self, inputs: Tensors, args: CaptumArgs) -> Features:
         given, _ = format_args(args.additional_forward_args, len(inputs[0]))
@@ -174,9 +177,9 @@ class SpanModel(TokenModel):
                 return found
             passes |= {x: [y[i, present[new[x]]] for y in found] for i, x in enumerate(new)}
         # Each pass holds only the present tokens, which go back to this row's positions.
-        source = (present.cumsum(dim=1) - 1).clamp(min=0)[..., None]
-        packed = (pad_sequence(list(x), True) for x in zip(*map(passes.get, keys), strict=True))
-        return [x.take_along_dim(source, dim=1) for x in packed]
+        parts = zip(*map(passes.__getitem__, keys), strict=True)
+        packed = (cat_padded([x[None] for x in part], ids.shape[1]) for part in parts)
+        return [x.take_along_dim(_places(present)[..., None], dim=1) for x in packed]
 
 
 class EntityModel(SpanModel):
@@ -232,3 +235,8 @@ class AnswerModel(SpanModel):
 
     def __init__(self, answerer: QuestionAnswerer) -> None:
         super().__init__(answerer, output_kind="score", output_names=("log-odds",))
+
+
+def _places(present: Tensor) -> Tensor:
+    """Return each token's position among the ``present`` ones."""
+    return (present.cumsum(dim=1) - 1).clamp(min=0)

@@ -9,8 +9,11 @@ from captum_amortized.text.token_model import best_matches, feature_means, per_f
 
 # The distances, in tokens, over which a word's nearness to the span fades.
 _RANGES = (1.0, 4.0, 16.0)
-#: Nearness on each side, likeness to the span by logits and by states, and matching tokens.
-N_EVIDENCE = 2 * len(_RANGES) + 2 + 2 + 3
+# A word's effect is first estimated as its share of the span's attention times these log-odds.
+_TOTAL_EFFECT = 12.0
+_LEAST_RELATIVE_ATTENTION = 0.01
+#: Nearness on each side, likeness to the span by logits and by states, matching tokens, attention.
+N_EVIDENCE = 2 * len(_RANGES) + 2 + 2 + 3 + 2
 
 
 def focused_states(
@@ -20,7 +23,7 @@ def focused_states(
     embeddings: Tensor,
     is_text: Tensor,
 ) -> Tensor:
-    """Return ``(B, d, H)``: each word's states, the span's state, and ``N_EVIDENCE`` numbers.
+    """Return ``(B, d, H)``: each word's states, the span's state, and evidence.
 
     Args:
         features: The texts.
@@ -39,6 +42,18 @@ def focused_states(
     return torch.cat(
         [per_feature(features, states), span, 2 * feature_means(features, evidence)], 2
     )
+
+
+def attended(features: FocusedFeatures, attention: Tensor) -> Tensor:
+    """Return the last two numbers of evidence, from the tokens' ``(B, L, L)`` attention.
+
+    One is the logarithm of a word's attention from the span, relative to that of the mean word.
+    The other is the first estimate of the word's effect.
+    """
+    from_span = (features.focus[:, None] > 0).float() @ attention
+    shares = F.normalize(features.pool((from_span.mT,), mean=False), p=1, dim=1)
+    relative = shares * features.valid.sum(dim=1).view(-1, 1, 1)
+    return torch.cat([(relative + _LEAST_RELATIVE_ATTENTION).log(), _TOTAL_EFFECT * shares], dim=2)
 
 
 def _nearness(inside: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ from captum_amortized.text.spans import Span, Splitter
 from captum_amortized.text.token_model import token_keys
 from captum_amortized.text.wrapper import Arguments, TokenWrapper, model_and_tokenizer
 
-#: For the key of a text's tokens: their logits, and then their states at each layer.
+#: For the key of a text's tokens: their logits, their states at each layer, and the mean attention.
 Passes = dict[bytes, list[Tensor]]
 
 NEEDS_FOCUS = (
@@ -127,12 +127,12 @@ class SpanWrapper(TokenWrapper, ABC):
     ) -> Result:
         *own, focus = args
         logits, *states = self._run_tokens(ids, own, layers, trim=trim, singly=singly)
-        return self._span_outputs(logits, own[0].bool() & (ids != DELETED), focus), states
+        return self._span_outputs(logits, own[0].bool() & (ids != DELETED), focus), states[:-1]
 
     def _run_tokens(
         self, ids: Tensor, args: Arguments, layers: Layers = (), **options: bool
     ) -> list[Tensor]:
-        """Return the tokens' logits, and then their states at each of ``layers``."""
+        """Return the tokens' logits and, if there are ``layers``, their states and attention."""
         return super()._run(ids, args, layers, **options)[1]
 
     def _likeliest(
