@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 
 from benchmarks import data, passages
 from benchmarks.formatting import markdown, with_interval
-from benchmarks.measuring import read_results, read_rows, record
+from benchmarks.measuring import read_results, read_rows, record, seconds
 from benchmarks.protocol import has_bfloat16, predict_plainly
 from captum_amortized import (
     FastAblation,
@@ -42,6 +42,7 @@ N_TESTED = 50
 _RESULTS = "text_models"
 _TOPICS = ["world news", "sports", "business", "science and technology"]
 _EXAMPLES_PER_INTENT = 16
+_FIT_SECONDS = 285
 _TIMED_SECONDS, _BATCH_SIZES = 5, (8, 32)
 
 
@@ -54,7 +55,6 @@ class Task:
         training: Returns the inputs for the fit.
         tested: The inputs that every method explains.
         predict: Predicts a batch of inputs without this package. It defines P.
-        max_queries: The fit's limit.
         differentiable: The same model for integrated gradients, if ``model`` has no gradients.
     """
 
@@ -62,7 +62,6 @@ class Task:
     training: Callable[[], list]
     tested: list
     predict: Callable[[list], object]
-    max_queries: int
     differentiable: Any = None
 
 
@@ -81,9 +80,9 @@ def _encoder() -> Any:
     return SentenceTransformer(ENCODER, device="cpu").requires_grad_(False)
 
 
-def _of_questions(model: Any, name: str, predict: Callable[[list], object], queries: int) -> Task:
+def _of_questions(model: Any, name: str, predict: Callable[[list], object]) -> Task:
     training = partial(passages.questions, name, "train")
-    return Task(model, training, _drawn(passages.questions(name, "test")), predict, queries)
+    return Task(model, training, _drawn(passages.questions(name, "test")), predict)
 
 
 def intents() -> Task:
@@ -101,7 +100,6 @@ def intents() -> Task:
         train["text"].tolist,
         _drawn(data.table("banking77", "test")["text"]),
         lambda texts: head.predict_proba(encoder.encode(texts)),
-        max_queries=15_000,
         differentiable=TextClassifier(encoder, head=linear),
     )
 
@@ -120,14 +118,14 @@ def entities() -> Task:
     def predict(inputs: list) -> None:
         predict_plainly(model, [x.text for x in inputs])
 
-    return Task(model, training, list(by_text.values())[:N_TESTED], predict, 4000)
+    return Task(model, training, list(by_text.values())[:N_TESTED], predict)
 
 
 def reranker() -> Task:
     """A cross-encoder's relevance of a gold passage, with the question fixed."""
     parts = _loaded(hf.AutoModelForSequenceClassification, "cross-encoder/ms-marco-MiniLM-L6-v2")
     model = TextClassifier(*parts, fixed=0)
-    return _of_questions(model, "natural_questions", partial(predict_plainly, model), 8000)
+    return _of_questions(model, "natural_questions", partial(predict_plainly, model))
 
 
 def similarity() -> Task:
@@ -138,7 +136,7 @@ def similarity() -> Task:
         sides = zip(*pairs, strict=True)
         return encoder.similarity_pairwise(*(encoder.encode(list(x)) for x in sides))
 
-    return _of_questions(TextSimilarity(encoder, fixed=0), "natural_questions", predict, 8000)
+    return _of_questions(TextSimilarity(encoder, fixed=0), "natural_questions", predict)
 
 
 def zero_shot() -> Task:
@@ -151,7 +149,6 @@ def zero_shot() -> Task:
         lambda: sorted(data.table("ag_news", "train")["text"]),
         _drawn(data.table("ag_news", "test")["text"]),
         lambda texts: predict_plainly(model, [(x, y) for x in texts for y in hypotheses]),
-        max_queries=3000,
     )
 
 
@@ -159,7 +156,7 @@ def answers() -> Task:
     """DistilBERT's own answer, which ``explain`` finds in the same pass."""
     name = "distilbert/distilbert-base-cased-distilled-squad"
     model = QuestionAnswerer(*_loaded(hf.AutoModelForQuestionAnswering, name))
-    return _of_questions(model, "xquad", partial(predict_plainly, model), 3000)
+    return _of_questions(model, "xquad", partial(predict_plainly, model))
 
 
 #: Each task with its name in the table, the cheapest first.
@@ -197,7 +194,7 @@ def measure(task: Task, method: str) -> dict[str, Any]:
 
 def _fit_and_explain(task: Task) -> tuple[list, dict[str, Any]]:
     explainer, training = FastAblation(task.model), task.training()
-    fit_seconds = _cpu_seconds(explainer.fit, training, max_queries=task.max_queries)
+    fit_seconds = seconds(partial(explainer.fit, training, max_seconds=_FIT_SECONDS))
     return explainer.explain(task.tested), {
         "fit_seconds": round(fit_seconds),
         "queries": explainer.report.queries,

@@ -39,7 +39,7 @@ class _Layer(NamedTuple):
         module, query, key, value, mask, options = self
         if mask is not None:
             mask = mask[:, :, rows]
-        elif module.is_causal:
+        elif getattr(module, "is_causal", True):
             places = torch.arange(key.shape[2], device=key.device)
             mask = (places <= places[-query.shape[2] :, None][rows])[None, None]
         if mask is not None and mask.dtype == torch.bool:
@@ -113,9 +113,8 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Hand a layer's attention to the function in its config."""
-    return vars(module.config)[_NAME](
-        _Layer(module, query, key, value, attention_mask, options)
-    ), None
+    layer = _Layer(module, query, key, value, attention_mask, options)
+    return vars(module.config)[_NAME](layer), None
 
 
 def _record_last_rows(

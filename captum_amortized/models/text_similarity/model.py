@@ -27,6 +27,8 @@ from captum_amortized.text.wrapper import Arguments
 _MOST_REMEMBERED = 4096
 # A cosine between a word and a text is seldom above a third.
 _COSINE_SCALE = 3.0
+# Deleting a word also changes the others' states, so it does more than leaving it out of the sum.
+_DELETION_SCALE = 2.0
 
 
 class _Remembered(dict[Hashable, list[Tensor]]):
@@ -40,7 +42,7 @@ class SimilarityModel(TokenModel):
     """A sentence encoder, which reads each text of a pair alone.
 
     A word's hidden states therefore know nothing of the other text, so ``read`` adds numbers that
-    compare the two.
+    compare the two. The last is a first estimate of the word's effect on their cosine.
     """
 
     kind = "text_similarity"
@@ -55,7 +57,8 @@ class SimilarityModel(TokenModel):
             wrapped=similarity.model,
             output_kind="score",
             output_names=("similarity",),
-            n_evidence=1 + 2 * len(runner.hidden_layers),
+            n_evidence=2 + 2 * len(runner.hidden_layers),
+            has_first_estimate=True,
             **runner.facts() | {"embedding": similarity._embedding},
         )
         self._remembered = _Remembered()
@@ -96,6 +99,8 @@ class SimilarityModel(TokenModel):
             words = feature_means(features, layer) * sizes
             found = [_compared(words, sums[i], sums[1 - i], lengths[i]) for i in (0, 1)]
             evidence.append(found[1].where(in_second, found[0]))
+        length = lengths[1].where(in_second, lengths[0]).clamp(min=1)
+        evidence.append(_DELETION_SCALE * evidence[-1][..., -1:] / length)
         similarity = self.forward_func._similarity(first, second)
         return similarity, torch.cat([per_feature(features, states), *evidence], dim=2)
 
