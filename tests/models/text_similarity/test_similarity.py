@@ -7,6 +7,7 @@ import torch
 from captum.attr import IntegratedGradients, LayerIntegratedGradients
 
 from captum_amortized import FaithfulnessWarning, FastAblation, TextSimilarity, compare
+from captum_amortized.models.registry import wrap_model
 from tests.helpers import quick_fit, text_models
 from tests.helpers.families import TEXTS
 
@@ -73,3 +74,18 @@ def test_what_is_not_supported_is_refused():
     model.prompts, model.default_prompt_name = {"query": "query: "}, "query"
     with pytest.raises(ValueError, match="default prompt, here 'query', is not supported"):
         short_fit(model)
+
+
+@torch.no_grad()
+def test_a_first_estimate_follows_the_cosine_without_the_words_last_state():
+    encoder, pair = text_models.sentence_encoder(), ("river", "river cold stone")
+    query = encoder.encode(pair[0], convert_to_tensor=True)
+    tokens = encoder.encode(pair[1], output_value="token_embeddings")
+    cosines = torch.cosine_similarity(tokens.sum(dim=0) - tokens[1:-1], query[None])
+    falls = torch.cosine_similarity(tokens.sum(dim=0), query, dim=0) - cosines
+    model = wrap_model(TextSimilarity(encoder, fixed=0))
+    features = model.encode(model.all_rows([pair])).features
+    found = model.read(features, model.info.hidden_layers)[1][0, :, -1]
+    assert (found / found.norm()).tolist() == pytest.approx(
+        (falls / falls.norm()).tolist(), abs=1e-3
+    )
