@@ -22,6 +22,8 @@ T = TypeVar("T")
 _FEATURES_PER_CPU_BATCH = 2**14
 # A text model with fewer weights spends much of a usual batch's time on the call itself.
 _MOST_SMALL_WEIGHTS, _SMALL_MODEL_FACTOR = 1_000_000, 4
+# A further call of a larger model takes about as long as this many tokens.
+_TOKENS_PER_CALL = 48
 
 
 @dataclass(frozen=True)
@@ -135,11 +137,25 @@ def _batches(
 ) -> list[Tensor]:
     """Return batches of rows whose size suits both the model and the explainer."""
     budget = batch_budget(device)
-    if device.type != "cpu":
+    if device.type != "cpu" or len(costs) == 1:
         return cut_batches(costs, budget)
     if model.info.has_fixed_shapes:
         return cut_batches(
             costs, budget, max(_FEATURES_PER_CPU_BATCH // features.valid.shape[1], 1)
         )
-    is_small = costs.sum() > budget and 0 < count_weights(model.modules) < _MOST_SMALL_WEIGHTS
-    return cut_batches(costs, budget * _SMALL_MODEL_FACTOR if is_small else budget)
+    n_weights = count_weights(model.modules)
+    if 0 < n_weights < _MOST_SMALL_WEIGHTS:
+        return cut_batches(costs, budget * _SMALL_MODEL_FACTOR)
+    batches = cut_batches(costs, budget)
+    if not n_weights or model.info.shares_prefixes:  # Neither pads the batch that it is given.
+        return batches
+    return [part for rows in batches for part in _with_less_padding(rows, costs)]
+
+
+def _with_less_padding(rows: Tensor, costs: Tensor) -> list[Tensor]:
+    """Divide rows of falling cost wherever that saves more padding than a further call costs."""
+    savings = (costs[rows[0]] - costs[rows]) * torch.arange(len(rows), 0, -1)
+    if savings.max() <= _TOKENS_PER_CALL:
+        return [rows]
+    parts = rows.tensor_split([int(savings.argmax())])
+    return [x for part in parts for x in _with_less_padding(part, costs)]

@@ -7,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from captum_amortized import FastAblation
 from captum_amortized.core.runner import cut_batches
-from tests.helpers import WEIGHTS
+from tests.helpers import WEIGHTS, count_examples, quick_fit, text_models
+from tests.helpers.families import tiny
 
 pytestmark = pytest.mark.quick
 
@@ -29,6 +31,17 @@ def test_batches_hold_every_row_once_and_keep_their_limits(costs, budget, max_ro
     for batch in batches:
         assert len(batch) == 1 or len(batch) * max(costs[row] for row in batch) <= budget
         assert max_rows is None or len(batch) <= max_rows
+
+
+@pytest.mark.parametrize(("width", "calls"), [(16, [21]), (20_000, [1, 20])])
+def test_only_a_large_model_gets_a_further_call_to_save_padding(width, calls):
+    model, tokenizer = tiny("bert", intermediate_size=width)
+    explainer = FastAblation(model, tokenizer=tokenizer)
+    quick_fit(explainer, text_models.texts(20), epochs=1, max_queries=100)
+    sizes = count_examples(model)
+    found = explainer.explain(["good film"] * 10 + ["the " * 30] + ["bad"] * 10)
+    assert sizes == calls
+    assert [len(x.scores) for x in found] == [2] * 10 + [30] + [1] * 10
 
 
 @settings(max_examples=25)
