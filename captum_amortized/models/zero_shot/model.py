@@ -7,12 +7,16 @@ from torch import Tensor
 
 from captum_amortized.core.features import Features
 from captum_amortized.core.huggingface import is_pipeline
+from captum_amortized.core.model import Layers
 from captum_amortized.core.modules import calling, name_of
 from captum_amortized.core.pipeline import describe_cause, private_copy
 from captum_amortized.core.rows import Rows
 from captum_amortized.core.tolerance import is_half_precision, values_differ
 from captum_amortized.models.zero_shot.wrapper import TASK, ZeroShotClassifier
-from captum_amortized.text.token_model import TokenModel
+from captum_amortized.text.token_model import TokenModel, feature_means
+
+# The log-odds that a word is first estimated to add, for each unit of its likeness to the label.
+_EFFECT_PER_COSINE = 5.0
 
 
 class ZeroShotModel(TokenModel):
@@ -29,8 +33,18 @@ class ZeroShotModel(TokenModel):
             wrapped=classifier.model,
             output_kind="multilabel" if classifier.multi_label else "logits",
             output_names=classifier.labels,
+            n_evidence=2,
+            has_first_estimate=True,
             **classifier._runner.facts() | {"embedding": classifier._embedding},
         )
+
+    def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
+        """Add each word's likeness to the likeliest label, and how far that exceeds the mean."""
+        logits, states = super().read(features, layers)
+        cosines = self.forward_func._label_likeness(features.inputs[0].clamp(min=0))
+        likeness = _EFFECT_PER_COSINE * feature_means(features, cosines)
+        best = likeness.take_along_dim(logits.argmax(dim=1).view(-1, 1, 1), dim=2)
+        return logits, torch.cat([states, best, best - likeness.mean(dim=2, keepdim=True)], dim=2)
 
     def costs(self, features: Features) -> Tensor:
         hypotheses = self.forward_func._hypotheses

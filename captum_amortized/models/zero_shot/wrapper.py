@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.core.huggingface import is_pipeline
@@ -25,6 +26,7 @@ from captum_amortized.text.wrapper import (
 TASK = "zero-shot-classification"
 
 _DEFAULT_TEMPLATE = "This example is {}."
+_N_SAMPLED_TOKENS = 1000
 
 
 class ZeroShotClassifier(TokenWrapper):
@@ -79,6 +81,7 @@ class ZeroShotClassifier(TokenWrapper):
         self._pair_limit = limit = self._length_limit(max_length)
         pairs = TextEncoder(self.tokenizer, "word", "delete", None, runner.pad_id, fixed=1)
         self._hypotheses = Hypotheses(pairs, _stated(self.labels, hypothesis_template), limit)
+        self._label_tokens = pairs.encode([(f" {label}", "") for label in self.labels])
         text_limit = limit and limit - int(self._hypotheses.n_added.min())
         self._set_encoder(granularity, removal, text_limit, TokenOptions())
 
@@ -111,6 +114,16 @@ class ZeroShotClassifier(TokenWrapper):
         rows, best = torch.arange(len(ids), device=ids.device), logits.argmax(dim=1)
         own = (hypotheses.text_states(x, ids.shape[1]) for x in states)
         return logits, [y for x in own for y in (x[rows, best], x.mean(dim=1))]
+
+    def _label_likeness(self, ids: Tensor) -> Tensor:
+        """Return the ``(B, L, K)`` cosines of the tokens' input embeddings with each label's."""
+        embed, labels, size = self._runner.embedding, self._label_tokens, len(self.tokenizer)
+        # All embeddings share a direction, which is estimated from a sample and taken out.
+        sample = torch.arange(0, size, max(size // _N_SAMPLED_TOKENS, 1), device=ids.device)
+        center = embed(sample[None]).float().mean(dim=1)
+        words, names = (embed(x.to(ids.device)).float() - center for x in (ids, labels.input_ids))
+        names = (names * (labels.feature_mask.to(ids.device) > 0)[..., None]).sum(dim=1)
+        return F.normalize(words, dim=2) @ F.normalize(names, dim=1).T
 
     def _keywords(self) -> dict[str, Any]:
         return super()._keywords() | {

@@ -9,6 +9,7 @@ from captum.attr import IntegratedGradients, LayerIntegratedGradients
 from torch.testing import assert_close
 
 from captum_amortized import FastAblation, ZeroShotClassifier, compare
+from captum_amortized.models.registry import wrap_model
 from tests.helpers import quick_fit, text_models
 from tests.helpers.families import TEXTS, tiny
 
@@ -95,3 +96,14 @@ def test_other_models_and_inputs_are_refused():
         ZeroShotClassifier(*tiny("bert"), labels=LABELS)
     with pytest.raises(ValueError, match="reads single texts"):
         ZeroShotClassifier(*text_models.nli(), labels=LABELS).encode([("a", "b")])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("family", ["bert", "roberta"])
+def test_the_word_that_names_the_likeliest_label_has_the_highest_first_estimate(family):
+    labels = ["art", "food", "sport"]
+    pipeline, text = pipeline_of(family, candidate_labels=labels), "on art food sport"
+    model = wrap_model(pipeline)
+    features = model.encode(model.all_rows([text])).features
+    estimates = model.read(features, model.info.hidden_layers)[1][0, :, -1]
+    assert text.split()[estimates.argmax()] == pipeline(text)["labels"][0]
