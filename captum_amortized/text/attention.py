@@ -123,9 +123,9 @@ def _record_last_rows(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     record(layer.attend(slice(-n_rows, None))[1])
-    *arguments, options = layer
+    module, query, key, value, mask, options = layer
     if allows_sdpa and options.get("softcap") is None:
-        return sdpa_attention_forward(*arguments, **options)[0]
+        return sdpa_attention_forward(module, query, key, value, mask, **options)[0]
     return torch.cat([outputs for outputs, _ in layer.attend_in_parts()], dim=1)
 
 
