@@ -11,6 +11,7 @@ OLD_PYTHON := This needs Python 3.11 or newer, and $(PYTHON) is older or missing
     Install a newer one and name it, as in: make demo PYTHON=python3.12
 OLD_VENV := This needs Python 3.11 or newer, and $(VENV) has an older one. Delete it and try again.
 DEVICE ?= auto
+CHEAP_ROWS := FastAblation 'Mean attention' 'Shared words' 'Linear map'
 
 .PHONY: demo install test test-quick test-oldest lint docs package benchmarks python
 
@@ -55,6 +56,9 @@ benchmarks: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks.text_functions
 	$(BIN)/python -m benchmarks.text_models
 	$(BIN)/python -m benchmarks.language
+	$(BIN)/python -m benchmarks.language --data natural_questions --count 30 --rows $(CHEAP_ROWS) 'Leave one out'
+	$(BIN)/python -m benchmarks.language --data hotpotqa --count 15 --rows $(CHEAP_ROWS)
+	$(BIN)/python -m benchmarks.language --model flan_t5 --count 30 --rows $(CHEAP_ROWS) 'Leave one out'
 	$(BIN)/python -m benchmarks.language.peak_memory
 	$(BIN)/python -m benchmarks.vision
 	$(BIN)/python -m benchmarks.tabular

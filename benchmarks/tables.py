@@ -11,6 +11,7 @@ from benchmarks import (
     fit_time,
     headline_tables,
     html_page,
+    overview,
     rationale_tables,
     readouts,
     text_models,
@@ -34,6 +35,7 @@ TABLES: dict[str, Callable[[], str]] = {
     **readouts.TABLES,
     **text_models.TABLES,
     **language.TABLES,
+    **overview.TABLES,
 }
 
 

@@ -1,5 +1,7 @@
 """Measure how much memory explaining one answer takes, for contexts of rising length."""
 
+from pathlib import Path
+
 import torch
 
 from benchmarks.language.__main__ import load, saved_folder
@@ -7,13 +9,14 @@ from benchmarks.language.prompts import prompts
 from benchmarks.measuring import record
 from benchmarks.protocol import peak_gb
 from captum_amortized import FastAblation, Prompt
+from captum_amortized.core.memory import release_freed_memory
 
 _LENGTHS = (500, 5000)
 _ANSWER = "The Broncos won the game in the last minute, after a long season without their coach."
 
 
 def main() -> None:
-    """Record the rise of the process's peak memory over that after one short explanation."""
+    """Record how far each explanation raises the process's memory, after a short first one."""
     torch.set_num_threads(1)
     model = load("smollm2")
     folder = saved_folder("smollm2", FastAblation)
@@ -21,8 +24,10 @@ def main() -> None:
     text = " ".join(dict.fromkeys(x.context[0] for x in prompts("xquad", "test", 200)))
     ids = model.tokenizer(text)["input_ids"]
     explainer.explain([Prompt("Denver won.", "Who won?", _ANSWER)])
-    before = peak_gb()
     for length in _LENGTHS:
+        release_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # Linux forgets the peak, which loading set.
+        before = peak_gb()
         context = model.tokenizer.decode(ids[:length])
         [explanation] = explainer.explain([Prompt(context, "Who won?", _ANSWER)])
         row = {"gb": round(peak_gb() - before, 2), "sentences": len(explanation.features)}
