@@ -142,7 +142,7 @@ class TokenRunner(ABC):
         logits, states = self._call_in_groups(inputs, embeddings, layers, batching)
         if not states or torch.equal(present, attended):
             return logits, states
-        source = (present.cumsum(dim=1) - 1).clamp(min=0)
+        source = packed_positions(present)
         return logits, [layer[rows, source] for layer in states]
 
     def choose_batching(self, device: torch.device | None) -> int:
@@ -223,6 +223,11 @@ class TokenRunner(ABC):
                 raise
             return self._call_padded(inputs, embeddings, layers, before, after + 1)
         return logits, [x[:, before : before + width] for x in states]
+
+
+def packed_positions(present: Tensor) -> Tensor:
+    """Return each token's position among the ``present`` ones."""
+    return (present.cumsum(dim=1) - 1).clamp(min=0)
 
 
 def cat_padded(parts: Sequence[Tensor], length: int) -> Tensor:

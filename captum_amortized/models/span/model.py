@@ -28,7 +28,7 @@ from captum_amortized.models.span.states import N_EVIDENCE, attended, focused_st
 from captum_amortized.models.span.wrapper import NEEDS_FOCUS, Passes, SpanWrapper
 from captum_amortized.text.encoding import DELETED, TextBatch, text_parts
 from captum_amortized.text.features import FocusedFeatures, TextFeatures, batch_features
-from captum_amortized.text.runner import cat_padded
+from captum_amortized.text.runner import cat_padded, packed_positions
 from captum_amortized.text.token_model import TokenModel, token_keys
 from captum_amortized.text.wrapper import Arguments
 
@@ -101,7 +101,7 @@ class SpanModel(TokenModel):
         embeddings = wrapper._embedding(ids.clamp(min=0))
         is_text = present & ~torch.isin(ids, ids.new_tensor(sorted(self._encoder.structural_ids)))
         read = focused_states(features, states, likeness, embeddings, is_text)
-        attention = attention.take_along_dim(_places(present)[:, None], dim=2)
+        attention = attention.take_along_dim(packed_positions(present)[:, None], dim=2)
         return outputs, torch.cat([read, attended(features, attention)], dim=2)
 
     def from_captum(self, inputs: Tensors, args: CaptumArgs) -> Features:
@@ -179,7 +179,7 @@ class SpanModel(TokenModel):
         # Each pass holds only the present tokens, which go back to this row's positions.
         parts = zip(*map(passes.__getitem__, keys), strict=True)
         packed = (cat_padded([x[None] for x in part], ids.shape[1]) for part in parts)
-        return [x.take_along_dim(_places(present)[..., None], dim=1) for x in packed]
+        return [x.take_along_dim(packed_positions(present)[..., None], dim=1) for x in packed]
 
 
 class EntityModel(SpanModel):
@@ -235,8 +235,3 @@ class AnswerModel(SpanModel):
 
     def __init__(self, answerer: QuestionAnswerer) -> None:
         super().__init__(answerer, output_kind="score", output_names=("log-odds",))
-
-
-def _places(present: Tensor) -> Tensor:
-    """Return each token's position among the ``present`` ones."""
-    return (present.cumsum(dim=1) - 1).clamp(min=0)
