@@ -1,64 +1,80 @@
 """The base class of every explainer: fitting, explaining, saving, and Captum's contract."""
 
+import copy
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NoReturn, TypeVar, cast
+from typing import Any, ClassVar, Literal, NoReturn, Self, TypedDict, TypeVar, cast
 
 import torch
 from captum.attr import Attribution
 from captum.log import log_usage
 from torch import Tensor, nn
 
-from captum_amortized.core.arguments import Baselines, CaptumArgs, TensorOrTuple, format_inputs
-from captum_amortized.core.autocast import autocast_suspended
+from captum_amortized.core.arguments import (
+    Baselines,
+    CaptumArgs,
+    Inputs,
+    Target,
+    TensorOrTuple,
+    format_inputs,
+    in_shape_of,
+    resolve_target,
+)
 from captum_amortized.core.batch import Batch
+from captum_amortized.core.containers import peek
+from captum_amortized.core.layers import remove_capture_hooks
+from captum_amortized.core.model import ExplainedModel
 from captum_amortized.core.modules import weights_device
 from captum_amortized.core.outputs import OUTPUT_KINDS, OutputSpace
-from captum_amortized.core.scoring import target_scores
-from captum_amortized.core.targets import Target, resolve_target
+from captum_amortized.core.precision import autocast_suspended
+from captum_amortized.core.runner import QueryRunner
+from captum_amortized.core.scope import QueryLog
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.distributed import ProcessGroup
 from captum_amortized.errors import (
     FaithfulnessWarning,
+    NotFittedError,
     check_choice,
     check_count,
     refuse_keywords,
     warn,
 )
-from captum_amortized.explaining.job import ExplainJob
-from captum_amortized.explaining.options import ExplainOptions, Readout, no_surrogate
-from captum_amortized.explaining.streaming import stream
-from captum_amortized.explaining.what_if import what_if
-from captum_amortized.lifecycle import Lifecycle
+from captum_amortized.explaining.explain import (
+    ExplainJob,
+    ExplainOptions,
+    FittedJob,
+    Readout,
+    no_surrogate,
+    stream,
+    what_if,
+    with_targets,
+)
+from captum_amortized.explaining.refinement import spend_by_uncertainty
+from captum_amortized.files.packing import digest
 from captum_amortized.models.registry import wrap_model
-from captum_amortized.networks.backbone_choice import choose_backbone
 from captum_amortized.networks.factory import NetworkFactory
+from captum_amortized.networks.input_spec import choose_backbone
 from captum_amortized.persistence import saved
-from captum_amortized.persistence.keywords import refusing_wrapper_keywords
+from captum_amortized.persistence.saved import default_of, keywords_of, refusing_wrapper_keywords
 from captum_amortized.report.report import Report
-from captum_amortized.state import FittedState
+from captum_amortized.state import FittedState, SavedState, target_scores
 from captum_amortized.training import fitting
-from captum_amortized.training.checkpoint import open_checkpoint
-from captum_amortized.training.config import FitConfig
 from captum_amortized.training.data import FitData
 from captum_amortized.training.evaluation import evaluate_examples
-from captum_amortized.training.randomness import seeded
+from captum_amortized.training.loop import open_log
+from captum_amortized.training.plan import FitConfig, seeded
 from captum_amortized.training.recipe import Recipe
 
 Explainer = TypeVar("Explainer", bound="AmortizedAttribution")
-Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _EXPLAIN_CHUNK = 2048
-_MODEL_CHANGED = (
-    "The model has changed since this explainer was fitted, so the scores may describe its earlier "
-    "behaviour. To update the explainer, call explainer.fit(inputs, init_from=explainer)."
-)
 
 
 def _logged(function: Function) -> Function:
@@ -66,7 +82,15 @@ def _logged(function: Function) -> Function:
     return cast(Function, log_usage()(function))
 
 
-class AmortizedAttribution(Attribution, Lifecycle, ABC):
+class ModelKeywords(TypedDict, total=False):
+    """The keywords of ``AmortizedAttribution``, which every method passes on."""
+
+    tokenizer: Any
+    backbone: str | Sequence[str] | nn.Module | None
+    output: str | None
+
+
+class AmortizedAttribution(Attribution, ABC):
     """An explainer that is trained once, and then explains for the cost of one prediction.
 
     To add a method, subclass this and define :meth:`build_networks`, :meth:`recipe` and
@@ -82,7 +106,8 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             default if they are available. ``"embeddings"`` is only its input embeddings.
             ``"scratch"`` is the inputs themselves. Other strings, or a list of them, name layers
             of the model. A torch module is called on the inputs, and returns a vector for each
-            feature or for each element; a copy of it is trained.
+            feature or for each element; a copy of it is trained. Without hidden states, AIM and
+            FastAblation explain a given ``target`` with no model call.
         output: What the model returns: ``"logits"``, ``"probabilities"``,
             ``"log_probabilities"``, ``"multilabel"``, ``"regression"`` or ``"score"``. By default
             this is inferred, and the report says what was assumed. The last two must be named.
@@ -111,6 +136,11 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
     unsaved_keywords: ClassVar[tuple[str, ...]] = ()
     #: Completes "Each feature's score is" in displays, for the method's own score.
     _meaning: ClassVar[str | None] = None
+    _state: FittedState | None = None
+    #: The ``unsaved_keywords`` that were given, and that saving or pickling has since dropped.
+    _lost_keywords: tuple[str, ...] = ()
+    #: The model's answers in a fit that did not finish, for the next one.
+    _log: QueryLog | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -131,7 +161,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         super().__init__(self._given_model.forward_func)
         self.backbone = choose_backbone(self._given_model, backbone)
         self.output = output
-        self._is_main_process, self._version = True, self._latest_version
+        self._is_main_process = True
 
     # What a method defines.
 
@@ -209,6 +239,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         Ctrl-C during training ends the fit early, with the best weights so far and a warning. If
         training raises an error, the error's ``explainer`` attribute has those weights. This
         explainer gets them too, unless it was already fitted, in which case it is unchanged.
+        Either way, fitting it again with the same inputs repeats no query.
 
         Args:
             inputs: Strings, pairs of strings, images, a tensor or tuple of tensors, an array, a
@@ -251,7 +282,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
                 same features for nearly every input.
         """
         # 1. Check the keywords.
-        config = FitConfig.from_keywords(
+        config = FitConfig(
             epochs=epochs,
             max_queries=max_queries,
             max_seconds=max_seconds,
@@ -260,7 +291,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             learning_rate=learning_rate,
             seed=seed,
             show_progress=show_progress,
-            distributed=distributed,
+            processes=ProcessGroup.join(distributed),
             init_from=self._saved_state(init_from),
         )
         args = CaptumArgs(baselines, feature_mask, additional_forward_args)
@@ -269,29 +300,23 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         # 2. Bind the model to the inputs. This is seeded, since a DataLoader draws random numbers.
         with seeded(config.seed), torch.inference_mode(False), processes.sharing_errors():
             model, inputs = trained._model_for(inputs, config.init_from)
-            model.learn_values(inputs)
-            model, rows = model.bind(inputs, args, feature_names)
+            start = None if config.init_from is None else config.init_from.model
+            model, rows = model.bind(inputs, args, feature_names, is_training=True, start=start)
             trained.forward_func = model.forward_func
-            model = model.with_batch_limit(max_examples_per_batch)
-            data = FitData(model, rows).with_labels(labels)
+            data = FitData(QueryRunner(model, max_examples_per_batch), rows).with_labels(labels)
             data = data.with_test(validation, validation_labels, args)
             data.check_same_rule(processes)
 
         # 3 to 8. Query, train and evaluate: see ``training.fitting.fit``.
-        key = partial(self._checkpoint_key, self.get_name())
         with (
-            open_checkpoint(checkpoint_dir, key, processes) as checkpoint,
+            self._recording(checkpoint_dir, processes) as log,
             seeded(config.seed),
             torch.inference_mode(False),
             torch.enable_grad(),
             config.clock.showing(config.show_progress),
         ):
-            log = None if checkpoint is None else checkpoint.log
-            trained._version = self._version_for(config.init_from, log)
-            if checkpoint is not None:
-                model = model.resume(checkpoint.log).with_batch_limit(max_examples_per_batch)
-                data, trained.forward_func = data.with_model(model), model.forward_func
-            trained._train(data, replace(config, checkpoint=checkpoint))
+            data.runner.scope.log = log
+            trained._train(data, config)
         trained._is_main_process = processes.is_main
         self._commit_fit(trained)
         config.clock.warn_if_late()
@@ -337,17 +362,17 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             Floats in the inputs' shapes. Every element of a feature has the feature's whole
             score, and special tokens and padding have 0.
 
-        Warns:
-            FaithfulnessWarning: If the model has changed since the fit.
+        Raises:
+            ValueError: If the model has changed since the fit.
         """
         refuse_keywords(unsupported)
         job = self._job(max_examples_per_batch, readout=readout, refine=refine)
         tensors = format_inputs(inputs)
-        features = job.state.model.from_captum(
+        features = job.runner.model.from_captum(
             tensors, CaptumArgs(baselines, feature_mask, additional_forward_args)
         )
         scored = job.score(features, resolve_target(target, len(features), self.outputs))
-        results = tuple(map(_in_shape_of, features.spread(scored.scores), tensors))
+        results = tuple(map(in_shape_of, features.spread(scored.scores), tensors))
         return results if isinstance(inputs, tuple) else results[0]
 
     def explain(
@@ -358,6 +383,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
         additional_forward_args: object = None,
+        against: Target = None,
         readout: Readout | None = None,
         interactions: int = 0,
         verify: bool = False,
@@ -374,6 +400,8 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             baselines: For tensors, needed only if each example had its own in the fit.
             feature_mask: For tensors, needed only if each example had its own in the fit.
             additional_forward_args: For tensors, passed to the model after the inputs.
+            against: A class to contrast the target with, or one for each input. The scores then say
+                why the target and not this class. They are zero where the two are the same.
             readout: The question that the scores answer. ``"ablation"`` is the effect of removing
                 each feature alone. ``"shapley"`` values sum to the prediction minus that for no
                 features. The default is the method's own score. The others need a surrogate.
@@ -389,54 +417,32 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             max_examples_per_batch: The most examples in one call of the model. The default is the
                 value given to :meth:`fit` or :meth:`from_pretrained`.
 
-        Warns:
-            FaithfulnessWarning: If the model has changed since the fit.
+        Raises:
+            ValueError: If the model has changed since the fit.
         """
-        args = CaptumArgs(baselines, feature_mask, additional_forward_args)
-        job = self._job(
-            max_examples_per_batch,
-            readout=readout,
-            interactions=interactions,
-            verify=verify,
-            refine=refine,
-            windows=windows,
-        )
-        return list(
-            stream(job, inputs, target, args, _EXPLAIN_CHUNK, ProcessGroup.join(distributed))
-        )
+        keywords = {name: x for name, x in locals().items() if name != "self"}
+        return list(self.iter_explain(**keywords, chunk_size=_EXPLAIN_CHUNK))
 
     def iter_explain(
         self,
         inputs: Any,
         target: Target = None,
         *,
-        baselines: Baselines = None,
-        feature_mask: TensorOrTuple | None = None,
-        additional_forward_args: object = None,
-        readout: Readout | None = None,
-        interactions: int = 0,
-        verify: bool = False,
-        refine: int = 0,
-        windows: bool = False,
-        distributed: bool = False,
         chunk_size: int = 256,
-        max_examples_per_batch: int | None = None,
+        distributed: bool = False,
+        **keywords: Any,
     ) -> Iterator[Explanation]:
         """Yield the results of :meth:`explain` lazily, for any iterable of inputs.
 
-        Each process reads ``chunk_size`` inputs at a time.
+        It takes the same keywords. Each process reads ``chunk_size`` inputs at a time.
         """
-        args = CaptumArgs(baselines, feature_mask, additional_forward_args)
-        size = check_count("chunk_size", chunk_size)
-        job = self._job(
-            max_examples_per_batch,
-            readout=readout,
-            interactions=interactions,
-            verify=verify,
-            refine=refine,
-            windows=windows,
+        args = CaptumArgs(*(keywords.pop(x.name, None) for x in fields(CaptumArgs)))
+        size, processes = check_count("chunk_size", chunk_size), ProcessGroup.join(distributed)
+        job = self._job(**keywords)
+        # The arguments are checked here, and not only when the first result is asked for.
+        return stream(
+            job, job.runner.model.rows(inputs, args, size * processes.size), target, processes
         )
-        return stream(job, inputs, target, args, size, ProcessGroup.join(distributed))
 
     def what_if(
         self,
@@ -468,6 +474,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         self,
         inputs: Any,
         *,
+        target: Target = None,
         labels: Any = None,
         baselines: Baselines = None,
         feature_mask: TensorOrTuple | None = None,
@@ -477,13 +484,16 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         """Return a report like :attr:`report` for new inputs, at five model queries each.
 
         ``labels`` give the accuracy of a classifier that was trained without a model, and are
-        otherwise unused. The other arguments are those of :meth:`explain`.
+        otherwise unused. ``target``, such as the true classes of mistakes, and the other arguments
+        are those of :meth:`explain`.
         """
         explainer = self._for_call(max_examples_per_batch)
         state = explainer._fitted()
         args = CaptumArgs(baselines, feature_mask, additional_forward_args)
-        data = FitData(state.model, state.model.all_rows(inputs, args)).with_labels(labels)
-        report = evaluate_examples(explainer, state, data.encode(), ProcessGroup())
+        data = FitData(state.runner, state.model.all_rows(inputs, args)).with_labels(labels)
+        examples, targets = data.encode(), resolve_target(target, len(data), self.outputs)
+        targets = None if targets is None else targets[examples.indices]
+        report = evaluate_examples(explainer, state, examples, ProcessGroup(), targets)
         return replace(report, n_inputs=len(data))
 
     def save_pretrained(self, folder: str | PathLike[str]) -> None:
@@ -494,7 +504,7 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         state = self._fitted()
         if self._is_main_process:
             unsaved, lost = self.unsaved_keywords, self._lost_keywords
-            saved.save(Path(folder), self, state, unsaved, lost, self._version)
+            saved.save(Path(folder), self, state, unsaved, lost)
 
     @classmethod
     def from_pretrained(
@@ -516,8 +526,8 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
                 A classifier that was trained without a model needs none.
             tokenizer: The model's tokenizer.
             backbone: If the fit used a module of your own, one with the same architecture.
-            check_model: Whether to refuse a model whose outputs differ from those at the fit, and
-                to warn if they change later.
+            check_model: Whether to refuse a model whose outputs differ from those at the fit, now
+                or if they change later.
             revision: A branch, tag or commit on the Hub. The default is the main branch.
             max_examples_per_batch: The most examples in one call of the model, here and by default
                 in later calls. The value given to :meth:`fit` is not saved.
@@ -530,7 +540,6 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
             **contents.keywords_for(method),
         )
         explainer._lost_keywords = contents.lost_keywords
-        explainer._version = contents.version_up_to(method._latest_version)
         with seeded(0):
             model, _ = explainer._model_for(None, contents.state)
             state = contents.state_for(model.forward_func, max_examples_per_batch)
@@ -562,7 +571,90 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         """Not supported: there is a single model call to wait for."""
         raise NotImplementedError(f"{self.get_name()} has no attribute_future; call attribute.")
 
-    # The steps that call the method's hooks. ``Lifecycle`` has the others.
+    # A fit trains a copy of the explainer, and replaces the state only at its end. Every other call
+    # works on a copy too, so that threads can share an explainer.
+
+    def _fitted(self) -> FittedState:
+        if self._state is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted. Call fit(inputs) first, or load a "
+                "saved explainer with from_pretrained(). To explain a few inputs with no fit, call "
+                "captum_amortized.explain(model, inputs)."
+            )
+        return self._state
+
+    def _for_fit(self) -> Self:
+        """Return a copy to train. If the fit fails, this explainer keeps its earlier state."""
+        if self._lost_keywords:
+            raise ValueError(
+                f"This explainer was saved without its {self._lost_keywords[0]}. To train it "
+                f"further, build a new {type(self).__name__} with that, and fit it with init_from."
+            )
+        return copy.copy(self)
+
+    def _for_call(self, max_examples_per_batch: int | None = None) -> Self:
+        """Return a copy to explain with. It shares the weights, and counts its own queries."""
+        explainer = copy.copy(self)
+        explainer._state = self._fitted().for_call(max_examples_per_batch)
+        return explainer
+
+    @contextmanager
+    def _recording(
+        self, folder: str | PathLike[str] | None, processes: ProcessGroup
+    ) -> Iterator[QueryLog]:
+        """Yield the log for a fit. Without a ``folder``, it is kept until a fit has finished."""
+        log = self._log if folder is None and self._log else open_log(folder, processes)
+        log.method = digest(type(self).__name__, keywords_of(self))
+        self._log = log if folder is None else self._log
+        try:
+            yield log
+        except KeyboardInterrupt as interrupt:
+            vars(interrupt)["explainer"] = self
+            interrupt.add_note("Fitting this error's .explainer again repeats no query.")
+            raise
+        finally:
+            if folder is not None:
+                log.close()
+
+    def _saved_state(self, source: object) -> SavedState | None:
+        """Return the state that ``fit(init_from=source)`` starts from."""
+        if isinstance(source, AmortizedAttribution):
+            return SavedState.of(source._fitted())
+        if source is not None and not isinstance(source, str | PathLike):
+            kind = type(source).__name__
+            raise TypeError(f"init_from must be an explainer or a folder; got {kind}.")
+        return None if source is None else saved.SavedExplainer(source).state
+
+    def _model_for(self, inputs: Any, start: SavedState | None) -> tuple[ExplainedModel, Any]:
+        """Wrap the user's model again, now that the inputs can show which kind it is.
+
+        The inputs are returned too, because looking at a stream consumes its first item.
+        """
+        sample, inputs = peek(inputs)
+        return wrap_model(self._given_model.forward_func, sample=sample), inputs
+
+    def _commit_fit(self, trained: Self) -> None:
+        """Copy the trained state into this explainer. If training failed, raise that error."""
+        state = trained._fitted()
+        state.accept_model()
+        error, state.error = state.error, None
+        trained._log = None if error is None else self._log
+        if not isinstance(error, Exception):
+            vars(self).update(vars(trained))
+            return
+        if self._state is None:
+            vars(self).update(vars(trained))
+            error.add_note("The explainer has kept the best weights up to this error.")
+        else:
+            error.add_note("The explainer has kept its earlier fit.")
+        vars(error)["explainer"] = trained
+        error.add_note("This error's .explainer is the unfinished one.")
+        raise error
+
+    def _user_modules(self) -> list[nn.Module]:
+        """Return the user's modules that the explainer refers to."""
+        backbone = [self.backbone] if isinstance(self.backbone, nn.Module) else []
+        return [*self._given_model.modules, *backbone]
 
     def _train(self, data: FitData, config: FitConfig) -> None:
         fitting.fit(self, data, config)
@@ -574,6 +666,10 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
         factory = NetworkFactory(state.spec, state.runner, custom)
         state.networks = nn.ModuleDict(self.build_networks(factory)).eval()
 
+    @property
+    def _has_class_effects(self) -> bool:
+        return self.score_kind == "additive" and self.is_class_specific
+
     def _target_scores(self, batch: Batch) -> Tensor:
         """Return the ``(B, d)`` scores that users see. A feature at its baseline adds nothing."""
         scores = target_scores(self.score, batch)
@@ -582,15 +678,96 @@ class AmortizedAttribution(Attribution, Lifecycle, ABC):
     def _job(self, max_examples_per_batch: int | None = None, **keywords: Any) -> ExplainJob:
         options = ExplainOptions(**keywords)
         options.check_surrogate(self.get_name(), has_surrogate=self.has_surrogate)
+        if options.against is not None and not self._has_class_effects:
+            raise ValueError(
+                f"against needs signed scores for each class, and {self.get_name()} has none. Use "
+                "FastAblation."
+            )
         explainer = self._for_call(max_examples_per_batch)
         state = explainer._fitted()
-        if state.model_has_changed():
-            warn(_MODEL_CHANGED, FaithfulnessWarning)
+        state.refuse_changed_model()
         hooks = explainer._target_scores, explainer.surrogate if self.has_surrogate else None
-        return ExplainJob(state, *hooks, self.score_kind, self._meaning, self.report_k, options)
+        about = self.score_kind, self._meaning, self.report_k
+        return FittedJob(state.runner, options, *about, state, *hooks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what to pickle.
+
+        A fitted explainer no longer needs its ``unsaved_keywords``. One that cannot be pickled,
+        such as a lambda given as the teacher, is left out, as it is from a saved folder.
+        """
+        remove_capture_hooks(self._user_modules())
+        if self._state is None:
+            return vars(self)
+        remove_capture_hooks([self._state.networks])  # A trained copy of a backbone has its hooks.
+        lost = [name for name in self.unsaved_keywords if not _pickles(getattr(self, name, None))]
+        defaults = {name: default_of(type(self), name) for name in lost}
+        return vars(self) | defaults | {"_lost_keywords": (*self._lost_keywords, *lost)}
+
+    # By default the copy module would go through ``__getstate__``, and lose keywords needlessly.
+
+    def __copy__(self) -> Self:
+        copied = object.__new__(type(self))
+        vars(copied).update(vars(self))
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        vars(copied).update(copy.deepcopy(vars(self), memo))
+        return copied
 
 
-def _in_shape_of(scores: Tensor, x: Tensor) -> Tensor:
-    """Repeat token scores along an embedding dimension, and match a float64 input's precision."""
-    scores = scores.reshape(*scores.shape, *[1] * (x.dim() - scores.dim())).expand(x.shape)
-    return scores.to(torch.promote_types(scores.dtype, x.dtype)).contiguous()
+def _pickles(value: object) -> bool:
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return False
+    return True
+
+
+def refine_corpus(
+    explainer: AmortizedAttribution,
+    inputs: Any,
+    queries: int,
+    target: Target = None,
+    *,
+    baselines: Baselines = None,
+    feature_mask: TensorOrTuple | None = None,
+    additional_forward_args: object = None,
+) -> list[Explanation]:
+    """Explain ``inputs``, and spend a shared budget of queries on the least certain ones.
+
+    This is like ``explain(refine=...)``, but the limit is a total for all inputs. Queries go first
+    to the inputs with the lowest confidence, and then to those whose prediction changed
+    least when their top features were removed.
+
+    Args:
+        explainer: A fitted explainer.
+        inputs: Anything that the explainer's ``explain`` takes. All inputs are held in memory.
+        queries: The most queries to spend in total, beyond one prediction for each input.
+        target: The class to explain. The default is each input's predicted class.
+        baselines: For tensors, the baselines of the fit, which are also the default.
+        feature_mask: For tensors, the group ids of the fit, which are also the default.
+        additional_forward_args: For tensors, passed to the model after the inputs.
+    """
+    if not isinstance(explainer, AmortizedAttribution):
+        raise TypeError(
+            f"explainer must be an AmortizedAttribution; got {type(explainer).__name__}."
+        )
+    queries, job = check_count("queries", queries, 0), explainer._job()
+    args = CaptumArgs(baselines, feature_mask, additional_forward_args)
+    model = job.runner.model
+    parts, searches = [], []
+    for rows, targets in with_targets(
+        model.rows(inputs, args, _EXPLAIN_CHUNK // 2), target, explainer.outputs
+    ):
+        encoded = job.runner.encode(rows)
+        scored = job.estimate(encoded.features, targets)
+        parts.append((encoded, targets))
+        searches.append(job.search(encoded.features, scored, targets))
+    spend_by_uncertainty(searches, queries)
+    return [
+        explanation
+        for (encoded, targets), search in zip(parts, searches, strict=True)
+        for explanation in job.describe(encoded, search.result(), targets)
+    ]

@@ -29,6 +29,7 @@ _ADVICE = {
     ),
     "return_convergence_delta": "Nothing converges here; see explainer.report for its quality.",
     "return_input_shape": "Scores have the input's shape; explain() gives one per feature.",
+    "against": "Pass it to explain().",
     "abs": "Call .abs() on the result.",
 }
 
@@ -37,8 +38,27 @@ class NotFittedError(RuntimeError):
     """An explainer was used before ``fit`` or ``from_pretrained``."""
 
 
+class UnreadError(ValueError):
+    """An input is too long for the model to read all that is to be explained."""
+
+
+class OutputError(ValueError):
+    """The model's output for some input cannot be explained."""
+
+
+class NoGradientError(ValueError):
+    """A model's outputs cannot be differentiated in its gates."""
+
+    def __init__(self, cause: object) -> None:
+        super().__init__(
+            f"The model has no gate gradients: {cause}. Methods that only query it still work, "
+            "such as explain(model, inputs) with its default number of queries, or a "
+            "FastAblation that is fitted on this very model."
+        )
+
+
 class FaithfulnessWarning(UserWarning):
-    """Scores may mislead: the explainer did badly, its model changed, or its inputs are unusual."""
+    """Scores may mislead: the explainer did badly, or its inputs are unusual."""
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
@@ -82,9 +102,3 @@ def refuse_keywords(keywords: Collection[str]) -> None:
         close = difflib.get_close_matches(name, _ATTRIBUTE_KEYWORDS, n=1)
         advice = _ADVICE.get(name) or (f"Did you mean {close[0]!r}?" if close else "Leave it out.")
         raise TypeError(f"An amortized explainer's attribute() takes no {name!r}. {advice}")
-
-
-def refuse_tokenizer(model: object, tokenizer: object) -> None:
-    """Raise if a tokenizer was given for a model that has no use for one."""
-    if tokenizer is not None:
-        raise ValueError(f"A {type(model).__name__} takes no tokenizer.")

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_amortized.core.ranking import count_for, top_features
+from captum_amortized.core.features import count_for, top_features
 
 __all__ = [
     "bernoulli_masks",

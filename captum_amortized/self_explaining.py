@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, NoReturn, cast
 
@@ -11,33 +12,39 @@ from torch import Tensor, nn
 
 from captum_amortized.base import AmortizedAttribution
 from captum_amortized.core.arguments import Baselines, CaptumArgs, TensorOrTuple
-from captum_amortized.core.autocast import autocast_suspended
 from captum_amortized.core.batch import Batch
-from captum_amortized.core.features import Features
-from captum_amortized.core.huggingface import is_hugging_face
+from captum_amortized.core.features import Features, check_k, count_for, top_features
 from captum_amortized.core.model import ExplainedModel
-from captum_amortized.core.ranking import check_k, count_for, top_features
+from captum_amortized.core.modules import is_hugging_face
+from captum_amortized.core.outputs import OutputSpace
+from captum_amortized.core.precision import autocast_suspended
+from captum_amortized.core.runner import QueryRunner
 from captum_amortized.errors import NotFittedError, check_choice, check_count
-from captum_amortized.models.registry import wrap_model
-from captum_amortized.models.text_classification.trained import TrainedClassifier
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.networks.backbone_choice import reads_states
-from captum_amortized.networks.encoders import CELLS, EncoderOptions
-from captum_amortized.networks.pretrained import encoder_of
+from captum_amortized.models.classifier import TextClassifier, TrainedModel, TrainedRunner
+from captum_amortized.networks.encoders import CELLS, EncoderOptions, encoder_of
+from captum_amortized.networks.input_spec import measure_inputs, reads_states
 from captum_amortized.sampling import log_shares
-from captum_amortized.state import FittedState, SavedState
+from captum_amortized.state import Fingerprint, FittedState, SavedState
 from captum_amortized.text.encoding import GRANULARITIES
-from captum_amortized.text.inputs import read_texts
+from captum_amortized.text.model import read_texts
 from captum_amortized.text.word_tokenizer import WordTokenizer
-from captum_amortized.training import Phase, Recipe, supervised
-from captum_amortized.training.config import FitConfig
-from captum_amortized.training.data import FitData
+from captum_amortized.training import Phase, Recipe
+from captum_amortized.training.cache import Caches, ModelOutputs, QueryCache
+from captum_amortized.training.data import Examples, FitData, hold_out
+from captum_amortized.training.evaluation import evaluate_examples, unmeasured, with_total_counts
+from captum_amortized.training.fitting import InterruptGuard, build_networks, train_stages
+from captum_amortized.training.plan import FitConfig
 
 _PREDICT_CHUNK = 2048
 # Scales the noise so that random attention peaks on one or two features, as trained attention does.
 _RANDOM_SHARPNESS = 3.0
 # Divided by the encoder's width, this gives 5e-5 for BERT-base and 3e-4 for the smallest BERT.
 _FINE_TUNING_RATE = 0.04
+
+_MOST_HELD_OUT, _TEXTS_AT_ONCE = 500, 2048
+_REPORT_SHARE = 0.05
+# The logit that stands for a label. It leaves the other classes a probability near zero.
+_LABEL_LOGIT = 30.0
 
 
 def _untrained(*_: object) -> NoReturn:
@@ -205,10 +212,17 @@ class SelfExplaining(AmortizedAttribution):
 
     def _logits_of(self, inputs: Any, args: CaptumArgs) -> Tensor:
         explainer = self._for_call()
-        state = explainer._fitted()
-        encoded = map(state.model.encode, state.model.rows(inputs, args, _PREDICT_CHUNK))
-        parts = [state.predict(explainer._own_logits, part.features) for part in encoded]
-        return torch.cat(parts) if parts else torch.zeros(0, self.outputs.n_classes)
+        state, parts = explainer._fitted(), [torch.zeros(0, self.outputs.n_classes)]
+
+        def infer(batch: Batch) -> Tensor:
+            scores, batch.outputs = explainer.infer(batch)
+            return scores
+
+        for rows in state.model.rows(inputs, args, _PREDICT_CHUNK):
+            features = state.model.encode(rows).features
+            logits = state.score(infer, features, self.outputs.leading).logits
+            parts.append(cast(Tensor, logits))
+        return torch.cat(parts[1:] or parts)
 
     def _model_for(self, inputs: Any, start: SavedState | None) -> tuple[ExplainedModel, Any]:
         if not self._has_no_model:
@@ -227,8 +241,8 @@ class SelfExplaining(AmortizedAttribution):
             )
         pretrained = is_hugging_face(self.backbone)
         embedding = encoder_of(self.backbone).get_input_embeddings() if pretrained else None
-        classifier = TrainedClassifier(word_tokenizer, embedding, self.granularity or "word")
-        return wrap_model(classifier), texts
+        runner = TrainedRunner(word_tokenizer, embedding)
+        return TrainedModel(runner, granularity=self.granularity or "word").wrapped(), texts
 
     def _train(self, data: FitData, config: FitConfig) -> None:
         if not self._has_no_model:
@@ -238,20 +252,17 @@ class SelfExplaining(AmortizedAttribution):
         if config.max_queries is not None:
             raise ValueError("max_queries limits the calls of a model, and there is none.")
         outputs = config.init_from and config.init_from.outputs
-        outputs = outputs or supervised.outputs_for(data.labels, self.output, self.label_names)
-        return supervised.fit(self, data, config, outputs, self._classifier.word_tokenizer)
+        outputs = outputs or outputs_for(data.labels, self.output, self.label_names)
+        return _fit(self, data, config, outputs, data.model.source.words)
 
     def _build_networks(self, state: FittedState) -> None:
         super()._build_networks(state)
         if self._has_no_model:
             # With a copy, a later fit of this explainer leaves this classifier unchanged.
-            classify = partial(_classify, copy.copy(self))
-            self._classifier.complete(state.runner.outputs, state.networks, classify)
-            state.networks.to(next(self._classifier.parameters()).device)  # A backbone's device.
-
-    @property
-    def _classifier(self) -> TrainedClassifier:
-        return cast(TrainedClassifier, self.forward_func)
+            own = state.model.source
+            own.outputs, own.classify = state.runner.outputs, partial(_classify, copy.copy(self))
+            own.model["networks"] = state.networks
+            state.networks.to(next(own.model.parameters()).device)  # A backbone's device.
 
 
 def _classify(explainer: SelfExplaining, features: Features) -> Tensor:
@@ -281,3 +292,108 @@ def _with_granularity(model: Any, tokenizer: Any, granularity: str) -> Any:
             f"{model.granularity!r}."
         )
     return model
+
+
+def outputs_for(labels: Tensor, kind: str | None, names: Sequence[str] | None) -> OutputSpace:
+    """Infer the task: classes from whole numbers, multi-label from rows, or else regression."""
+    flat = labels.reshape(len(labels), -1).float()
+    if kind is None and (flat != flat.round()).any():
+        kind = "regression"
+    if kind not in ("regression", "score", "multilabel"):
+        kind = "multilabel" if flat.shape[1] > 1 else "logits"
+    if (flat == flat[0]).all():
+        raise ValueError(f"Every label is {labels[0].tolist()}, so there is nothing to learn.")
+    width = flat.shape[1] if kind != "logits" else max(int(flat.max()) + 1, len(names or ()), 2)
+    if kind == "logits" and width > max(len(labels), len(names or ())):
+        raise ValueError(
+            f"labels go up to {width - 1:,}, which is more classes than inputs. Number them from "
+            "0, or pass output='regression'."
+        )
+    if names is not None and len(names) != width:
+        raise ValueError(f"label_names has {len(names)} names, and the labels need {width}.")
+    outputs = OutputSpace(kind, (width,), None if names is None else tuple(names))
+    return OutputSpace.infer(flat, kind, outputs.names) if outputs.is_regression else outputs
+
+
+def labelled_by(classifier: QueryRunner, data: FitData) -> FitData:
+    """Return the data with a classifier's decisions as its labels."""
+    parts = (data.rows.take(rows) for rows in torch.arange(len(data)).split(_TEXTS_AT_ONCE))
+    logits = torch.cat([classifier.predict(data.model.encode(part).features) for part in parts])
+    test = None if data.test is None else labelled_by(classifier, data.test)
+    return replace(data, labels=classifier.outputs.decisions(logits), test=test)
+
+
+def _fit(
+    method: AmortizedAttribution,
+    data: FitData,
+    config: FitConfig,
+    outputs: OutputSpace,
+    word_tokenizer: WordTokenizer,
+) -> None:
+    """Give ``method`` a state that was trained on all the labelled inputs, with its report.
+
+    The steps are those of ``fitting.fit``, without a budget or queries.
+    """
+    clock, processes = config.clock, config.processes
+    for part in (data, data.test):
+        if part is not None and part.labels is not None:
+            outputs.from_labels(part.labels)  # Raises if they do not suit the outputs.
+    order, n_inputs = data.shuffled_shard(processes)
+    if n_inputs != len(data):
+        raise ValueError(
+            "Without a model the vocabulary comes from the texts, so with distributed=True every "
+            "process must be given all of them."
+        )
+    train, validation, test = _split(data, order, config)
+
+    runner = QueryRunner(data.model, data.runner.scope.max_examples, outputs)
+    spec = measure_inputs(runner, method.backbone, train.features)
+    state = FittedState(runner, spec, None, word_tokenizer=word_tokenizer)
+    build_networks(method, state, train.features, config)
+
+    clock.expect_report(_REPORT_SHARE * (clock.max_seconds or 0))
+    guard = InterruptGuard(processes)
+    # The model is the networks in training, so the log gets only their snapshots.
+    runner_with_log = runner.for_call()
+    runner_with_log.scope.log = data.runner.scope.log
+    caches = Caches(_cache(train, runner_with_log), _cache(validation, runner))
+    with guard.deferring_errors():
+        train_stages(method, state, caches, config, guard.note_progress)
+
+    state.fingerprint, report = Fingerprint.take(runner, train.features), unmeasured(method, runner)
+    with guard.deferring_errors():
+        report = evaluate_examples(method, state, test, processes)
+    report = replace(
+        report,
+        seconds=clock.elapsed,
+        n_inputs=n_inputs,
+        n_trained=len(train),
+        n_truncated=sum(int(part.truncated.sum()) for part in (train, validation, test)),
+    )
+    guard.finish(state, with_total_counts(report, processes))
+
+
+def _split(data: FitData, order: Tensor, config: FitConfig) -> tuple[Examples, Examples, Examples]:
+    """Return the examples for training, for early stopping and for the report."""
+    processes = config.processes
+    with processes.sharing_errors():
+        examples = data.encode(order)
+        examples.check_enough(processes)
+    n_held_out = max(min(len(examples) // 10, _MOST_HELD_OUT // processes.size), 1)
+    validation, train = hold_out(examples, n_held_out, config)
+    if data.test is None:
+        test, train = hold_out(train, min(n_held_out, len(train) - 1), config)
+    else:
+        rows = None if processes.size == 1 else data.test.shuffled_shard(processes)[0]
+        with processes.sharing_errors():
+            test = data.test.encode(rows)
+    return train, validation, test
+
+
+def _cache(examples: Examples, runner: QueryRunner) -> QueryCache:
+    assert examples.labels is not None
+    wanted = runner.outputs.from_labels(examples.labels)
+    model_outputs = ModelOutputs(
+        wanted if runner.outputs.is_regression else _LABEL_LOGIT * wanted, []
+    )
+    return QueryCache(examples.features, model_outputs, examples.labels, runner, ())

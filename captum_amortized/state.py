@@ -1,25 +1,27 @@
-"""The state that a fit produces."""
+"""The state that a fit produces, and scoring examples with it."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.core.autocast import autocast_suspended
-from captum_amortized.core.batch import Batch, Targets
-from captum_amortized.core.compiled import is_quantized
+from captum_amortized.core.batch import Batch, Scored, Targets
 from captum_amortized.core.features import Features
 from captum_amortized.core.model import ExplainedModel, Saved
-from captum_amortized.core.modules import modules_below, weights_device
+from captum_amortized.core.modules import (
+    Stamp,
+    is_quantized,
+    modules_below,
+    weights_device,
+)
 from captum_amortized.core.outputs import OutputSpace
-from captum_amortized.core.runner import QueryRunner
-from captum_amortized.core.scoring import Scored, predict_features, score_features
-from captum_amortized.core.stamp import Stamp
-from captum_amortized.core.tolerance import is_half_precision, logits_differ
+from captum_amortized.core.precision import autocast_suspended, is_half_precision, logits_differ
+from captum_amortized.core.runner import QueryRunner, scoring_batches
 from captum_amortized.networks.input_spec import InputSpec
-from captum_amortized.report.calibration import Calibration
+from captum_amortized.report.confidence import Calibration
 from captum_amortized.report.report import Report
 from captum_amortized.text.word_tokenizer import WordTokenizer
 
@@ -31,7 +33,7 @@ class Fingerprint:
     probes: Saved
     logits: Tensor
     half: bool
-    #: Whether the fit checked ``find_mismatch``. Version 0.1.0 did not.
+    #: Whether the fit compared the model with the user's own object, as ``check_own_calls`` does.
     matched: bool = True
     quantized: bool = False
 
@@ -60,16 +62,14 @@ class SavedState:
     weights: Mapping[str, Tensor]
     word_tokenizer: WordTokenizer | None
     model: Saved
-    #: The version of the method that trained the weights.
-    version: int = 1
     #: Whether ``weights`` may leave some of the networks' weights untrained.
     is_partial: bool = False
 
     @classmethod
-    def of(cls, state: "FittedState", version: int) -> "SavedState":
+    def of(cls, state: "FittedState") -> "SavedState":
         """Return those parts of a fitted state."""
         weights, model = state.networks.state_dict(), state.model.save()
-        return cls(state.spec, state.runner.outputs, weights, state.word_tokenizer, model, version)
+        return cls(state.spec, state.runner.outputs, weights, state.word_tokenizer, model)
 
 
 @dataclass
@@ -79,12 +79,10 @@ class _Memo:
     Attributes:
         comparison: The model's last stamp, and whether it then differed from the fingerprint.
         networks: Copies of the networks on other devices than their own.
-        warnings: Those that have been given, and are given only once.
     """
 
     comparison: tuple[Stamp, bool] = (Stamp(), False)
     networks: dict[torch.device, nn.ModuleDict] = field(default_factory=dict)
-    warnings: set[str] = field(default_factory=set)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Memo, ()
@@ -95,11 +93,8 @@ class FittedState:
     """A fitted explainer, apart from its method's settings.
 
     Attributes:
-        runner: What queries the model.
         spec: The description of the inputs from which the networks are built.
         fingerprint: What identifies the model, unless no probes could be made for it.
-        networks: The method's networks.
-        report: The fit's report, once it has one.
         calibration: What the fit learned from its held-out inputs about when to trust a score.
         word_tokenizer: The tokenizer of a classifier that was trained without a model.
         error: The error that ended the fit early, until ``fit`` has raised it.
@@ -128,44 +123,48 @@ class FittedState:
         """Return a state whose use leaves this one unchanged. It shares the weights."""
         return replace(self, runner=self.runner.for_call(max_examples_per_batch))
 
-    def is_first(self, warning: str) -> bool:
-        """Return whether ``warning`` has not been given since the fit or the loading."""
-        is_new = warning not in self._memo.warnings
-        self._memo.warnings.add(warning)
-        return is_new
-
     def accept_model(self) -> None:
         """Record that the model, as it is now, matches the fingerprint."""
         self._memo.comparison = self._stamp(), False
 
-    def model_has_changed(self) -> bool:
-        """Return whether the model no longer matches the fingerprint.
+    def refuse_changed_model(self) -> None:
+        """Raise if the model no longer matches the fingerprint.
 
         The model is called only if its stamp has changed since the last comparison.
         """
+        if self._model_has_changed():
+            raise ValueError(
+                "The model has changed since this explainer was fitted, so its scores would "
+                "describe the earlier model. To update it, call explainer.fit(inputs, "
+                "init_from=explainer). To use it regardless, save it and load it with "
+                "check_model=False; evaluate(inputs) then shows how well it still works."
+            )
+
+    def _model_has_changed(self) -> bool:
         if self.fingerprint is None or not self.checks_model:
             return False
         known, has_changed = self._memo.comparison
-        if (stamp := self._stamp()) != known:
+        if self._stamp() != known:
             runner = self.runner.for_call()  # These queries are not part of an explanation's cost.
             try:
                 logits = runner.predict(self.model.encode_probes(self.fingerprint.probes))
                 has_changed = self.fingerprint.differs_from(logits, runner)
             except (ValueError, RuntimeError, IndexError, TypeError):
                 return True  # It answered these probes when the explainer was fitted.
-            self._memo.comparison = stamp, has_changed
+            self._memo.comparison = self._stamp(), has_changed
         return has_changed
 
     def query_empty_input(self) -> None:
         """Remember the model's output for an empty input, as a fit does, if examples share one."""
         assert self.fingerprint is not None
         probes = self.model.encode_probes(self.fingerprint.probes)
-        if self.model.empty_keys(probes) is not None:
+        if probes.empty_keys() is not None:
             self.runner.predict_empty(probes)
 
     def _stamp(self) -> Stamp:
-        return Stamp.of(self.model.info.wrapped, *self.model.modules)
+        return Stamp.of(self.model.info.wrapped, *self.model.info.watched, *self.model.modules)
 
+    @torch.no_grad()
     @autocast_suspended()
     def score(
         self,
@@ -176,17 +175,45 @@ class FittedState:
         predict: bool = False,
         observe: Callable[[Batch, Tensor], None] | None = None,
     ) -> Scored:
-        """Run a method's ``score`` hook, with the networks on the model's device."""
-        self._follow_model(features)
-        return score_features(
-            hook, features, targets, self.runner, self.spec.layers, predict=predict, observe=observe
-        )
+        """Score examples in batches of similar length, for ``targets`` or the predicted classes.
 
-    @autocast_suspended()
-    def predict(self, hook: Callable[[Batch], Tensor], features: Features) -> Tensor:
-        """Run a hook that returns the method's own logits, on the model's device."""
+        ``predict`` also returns the model's logits. ``observe`` is called with each scored batch
+        for which those are known, and with its rows.
+        """
         self._follow_model(features)
-        return predict_features(hook, features, self.runner, self.spec.layers)
+        runner, layers = self.runner, self.spec.layers
+        # The model goes first, unless its output may be needless or the method itself predicts.
+        reads_first = layers or (predict and self.word_tokenizer is None)
+        model, device = runner.model, runner.model.device_for(features)
+        scores = torch.zeros(features.valid.shape, device=features.device)
+        classes = torch.zeros(len(features), dtype=torch.long, device=features.device)
+        logits = torch.zeros(len(features), runner.outputs.n_classes, device=features.device)
+
+        def score_batch(rows: Tensor) -> bool:
+            batch = Batch(features.take(rows).to(device), runner, layers)
+            if reads_first:
+                batch.outputs, batch.states = runner.read(batch.features, layers)
+            if targets is None:
+                batch.wanted = partial(runner.predicted, batch.features)
+            else:
+                batch.wanted = targets if callable(targets) else targets[rows]
+            found = target_scores(hook, batch)
+            scores[rows, : found.shape[1]] = found.to(scores)
+            if not (predict or batch.was_predicted):
+                return False
+            logits[rows] = batch.outputs.to(logits)
+            if targets is None:
+                classes[rows] = batch.targets.to(classes)
+            if observe is not None:
+                observe(batch, rows)
+            return True
+
+        costs, were_predicted = model.costs(features).whole, []
+        for rows in scoring_batches(model, features, costs, device):
+            were_predicted += runner.scope.map(score_batch, rows, int(costs[rows[0]]))
+        if not all(were_predicted):
+            return Scored(scores, None)
+        return Scored(scores, logits, classes if targets is None else None)
 
     def _follow_model(self, features: Features) -> None:
         """Use a copy of the networks if the model is on another device than they are."""
@@ -207,3 +234,16 @@ class FittedState:
                 f"The saved weights do not fit this explainer's networks, so its method, settings "
                 f"or backbone must differ. {error}"
             ) from None
+
+
+def target_scores(score: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+    """Call a method's ``score``, check its shape, and return the targets' ``(B, d)`` scores."""
+    scores = score(batch)
+    if scores.shape[:2] != batch.valid.shape or scores.dim() > 3:
+        raise ValueError(
+            f"score() must return a tensor shaped {tuple(batch.valid.shape)}, with a further "
+            f"dimension for classes if it is class-specific; got {tuple(scores.shape)}."
+        )
+    if scores.dim() == 3:
+        scores = scores.take_along_dim(batch.targets[:, None, None], dim=2)[..., 0]
+    return scores.masked_fill(~batch.valid, 0)

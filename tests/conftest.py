@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.testing import problems
+from captum_amortized import FastSHAP, TextClassifier
+from captum_amortized import testing as problems
 from tests.helpers import linear, quick_fit, rows
 
 pytest.register_assert_rewrite("tests.helpers.kind_checks")

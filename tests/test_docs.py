@@ -7,8 +7,9 @@ from functools import partialmethod
 import pytest
 import transformers
 
-from benchmarks import data, tables, tabular
-from captum_amortized import FastAblation
+from benchmarks import data, tables, tensors
+from benchmarks.command import TABLES
+from captum_amortized import FastAblation, LanguageModel
 from captum_amortized.models import registry
 from tests.helpers import (
     images,
@@ -29,7 +30,7 @@ def example(page):
 @pytest.mark.parametrize("page", tables.pages(), ids=lambda page: page.name)
 def test_tables_are_current(page):
     text = page.read_text(encoding="utf-8")
-    assert text == tables.refreshed(text), "run python -m benchmarks.tables"
+    assert text == tables.refreshed(text, TABLES), "run python -m benchmarks tables"
 
 
 @pytest.fixture
@@ -49,7 +50,6 @@ def run_with_small_model(cue_model, cue_texts, monkeypatch, tmp_path):
 def test_the_readme_example(run_with_small_model, capsys):
     run_with_small_model("README.md")
     assert "[('lovely'" in capsys.readouterr().out
-    assert len(list(filter(None, example("README.md").splitlines()))) == 5
 
 
 def test_the_audit_examples(cue_model, capsys):
@@ -66,6 +66,16 @@ def test_the_readout_examples(cue_model, cue_texts):
     exec(example("docs/readouts.md"), names)
     whole, without = names["log_odds"].tolist()
     assert whole - without == pytest.approx(names["removals"].scores[3], abs=1e-4)
+
+
+def test_the_examples_without_a_fit(cue_model, cue_texts, capsys):
+    classifier = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
+    names = {"classifier": classifier, "texts": cue_texts[:5]}
+    exec(example("docs/routes.md"), names)
+    assert "bad [('awful'" in capsys.readouterr().out
+    assert names["scores"].amax(dim=1).tolist() == pytest.approx(
+        [max(x.scores) for x in names["explanations"]], abs=1e-3
+    )
 
 
 def test_getting_started(run_with_small_model, capsys, tmp_path):
@@ -146,10 +156,10 @@ def test_the_image_examples(capsys):
 
 
 def test_a_forest_and_an_lstm_take_under_ten_lines_and_beat_random(data_folder):
-    series, lengths, _ = tabular.vowels("train")
-    names = {"series": series, "lengths": lengths, "lstm": tabular.speaker_model()}
+    series, lengths, _ = tensors.vowels("train")
+    names = {"series": series, "lengths": lengths, "lstm": tensors.speaker_model()}
     frame = data.table("adult", "test").drop(columns="label")
-    names |= {"frame": frame, "forest": tabular.adult_forest(n_trees=10)}
+    names |= {"frame": frame, "forest": tensors.adult_forest(n_trees=10)}
     for code in re.split(r"\n\n(?=.*lstm)", example("docs/tables.md")):
         assert len(code.splitlines()) < 10
         exec(re.sub(r"\.fit\((\w+)", r".fit(\1, epochs=10, max_queries=8000", code), names)
@@ -164,9 +174,11 @@ def test_the_comparison_takes_five_lines(cue_model, capsys):
     small = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
     code = re.sub(r"pipeline\(model=.*\)", "small", example("docs/trust.md"))
     assert len(list(filter(None, code[: code.index("print(")].splitlines()))) + 1 == 5
-    texts, _ = labelled_texts(50)
-    exec(code, {"small": small, "texts": texts[:5], "others": texts[5:]})
+    texts, labels = labelled_texts(50)
+    names = {"labels": labels[:5], "training_labels": labels[5:], "spans": [[(0, 1)]] * 5}
+    exec(code, names | {"small": small, "texts": texts[:5], "others": texts[5:]})
     printed = capsys.readouterr().out
+    assert all(x in printed for x in ("Difference from RNP", "token F1", "accuracy"))
     assert all(x in printed for x in ("Difference from FastSHAP", "IntegratedGradients", "Lime"))
 
 
@@ -176,6 +188,9 @@ def test_the_language_model_examples(capsys):
     names = dict(zip(("llm", "tokenizer"), language_models.reader(), strict=True))
     names |= {"pairs": pairs, "texts": [context for context, _ in pairs]}
     names |= {"context": "Nobody came. It was red. I saw a cat.", "question": pairs[0][1]}
+    names["chat_model"] = LanguageModel(
+        names["llm"], language_models.tiny_tokenizer(chat_template=language_models.CHAT)
+    )
     code = example("docs/language_models.md").replace(" in pairs])", " in pairs], max_queries=100)")
     exec(code.replace(".fit(texts", ".fit(texts, epochs=1, max_queries=100"), names)
     assert capsys.readouterr().out.startswith("red. cat [(")

@@ -1,7 +1,5 @@
 """The top-level package imports its exports on first use."""
 
-import ast
-import inspect
 import subprocess
 import sys
 
@@ -17,7 +15,7 @@ import captum_amortized
 
 assert "torch" not in sys.modules and "FastSHAP" in dir(captum_amortized)
 captum_amortized.demo.reviews, captum_amortized.sampling.uniform_masks
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import AmortizedAttribution
 from tests.helpers import linear
 
 print(type(AmortizedAttribution.from_pretrained(sys.argv[1], linear)).__name__)
@@ -33,15 +31,12 @@ def test_a_new_process_finds_submodules_and_the_class_of_a_save(table_explainer,
     assert (result.returncode, result.stdout) == (0, "FastSHAP\n"), result.stderr
 
 
-def test_type_checkers_see_the_same_exports_as_python():
-    nodes = ast.walk(ast.parse(inspect.getsource(captum_amortized)))
-    imports = (x for x in nodes if isinstance(x, ast.ImportFrom))
-    modules = {name.asname: x.module for x in imports for name in x.names if name.asname}
-    assert set(modules) == set(captum_amortized.__all__)
-    for name, module in modules.items():
-        assert getattr(captum_amortized, name) is getattr(sys.modules[module], name)
+def test_every_export_can_be_imported():
+    assert {"FastAblation", "TextClassifier", "metrics"} < set(captum_amortized.__all__)
+    for name in captum_amortized.__all__:
+        assert getattr(captum_amortized, name).__name__.rpartition(".")[2] == name
 
 
 def test_a_misspelt_name_is_an_attribute_error():
-    with pytest.raises(AttributeError, match="no attribute 'FastShap'"):
+    with pytest.raises(AttributeError, match="FastShap"):
         _ = captum_amortized.FastShap

@@ -4,7 +4,7 @@ import sys
 
 import tqdm.std
 
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastSHAP
 from captum_amortized.progress import progress_bar
 from tests.helpers import linear, rows
 

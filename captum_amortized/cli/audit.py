@@ -4,30 +4,39 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from captum_amortized.base import AmortizedAttribution
-from captum_amortized.cli.labels import predicted_classes
-from captum_amortized.cli.partial import PartialOutput
-from captum_amortized.cli.rendering import Result
-from captum_amortized.cli.trust import trust_section
-from captum_amortized.diagnostics.feature_votes import summary_of
-from captum_amortized.diagnostics.summary import Effect, Group, drivers_table, effects_table
-from captum_amortized.diagnostics.word_effects import word_scores
-from captum_amortized.display import listing, page
-from captum_amortized.display.articles import Article
-from captum_amortized.display.captions import legend, question
+from captum_amortized.cli.records import Records
+from captum_amortized.cli.rows import PartialOutput, Result, predicted_classes, results_in
+from captum_amortized.core.features import describe_k
+from captum_amortized.diagnostics.feature_votes import GIVEN, document_uses, summary_of, word_scores
+from captum_amortized.diagnostics.summary import (
+    Effect,
+    Group,
+    documents_tables,
+    drivers_table,
+    effects_table,
+)
+from captum_amortized.display.check import legend, question
+from captum_amortized.display.citations import CONFLICT, NO_SOURCE, SUPPORTED, VERDICTS
 from captum_amortized.display.explanation import Explanation
-from captum_amortized.display.tables import html_table
+from captum_amortized.display.page import Article, document
+from captum_amortized.files.prompts import PromptCells
 from captum_amortized.text.encoding import Text
+
+# The options that change the scores, and that ``evaluate`` does not follow.
+_NOT_MEASURED = ("target", "readout", "refine", "windows")
 
 # The page's menus.
 _PREDICTED, _TRUE, _OUTCOME, _CHECK = "Predicted class", "True class", "Outcome", "Check"
-_ANSWER = "Answer"
+_ANSWER, _DOCUMENT = "Answer", "Cited document"
+_NO_CLAIM = "no claim"
+_DOCUMENTS_SHOWN = 30
 
-_MOST_OPEN_TABLES = 4
 _EXCERPT = 52
+_TEXTS_DRAWN_AT_ONCE = 100
 _TEXTS_PER_WORD = 200
 
 
@@ -37,14 +46,13 @@ class Audit:
 
     Attributes:
         rows: The explanations. They are read anew for each section, instead of held in memory.
-        explainer: The explainer that made them.
         options: The keywords with which it did.
         words: The words whose effects on each class to show.
         n_evaluated: On how many of the texts to measure the explainer.
-        warnings: What the explainer warned of.
     """
 
     rows: PartialOutput
+    records: Records
     explainer: AmortizedAttribution
     options: Mapping[str, Any]
     words: Sequence[str]
@@ -55,38 +63,53 @@ class Audit:
         """Return the parts of the page."""
         summary = summary_of((x.explanation, self._is_false_alarm(x)) for x in self._results())
         counts = Counter(chain.from_iterable(map(self._tags, self._results())))
-        n_wrong, first = counts[_OUTCOME, "mistake"], next(self._results()).explanation
-        about = f"{self.explainer.get_name()} explains {model_name} on {self.rows.size:,} texts."
-        if n_labelled := n_wrong + counts[_OUTCOME, "correct"]:
-            about += (
-                f" The model is wrong about {n_wrong:,} of the {n_labelled:,} that have a label "
-                f"({n_wrong / n_labelled:.1%})."
-            )
-        checks = counts[_CHECK, "passed"], counts[_CHECK, "failed"]
-        sections = {
-            "What drives the mistakes": self._drivers(summary.mistakes, are_mistakes=True),
-            "The chosen words": self._chosen_words(first),
-            "What drives each class": self._drivers(summary.classes, are_mistakes=False),
-            page.TRUST: trust_section(self.explainer, self._sample(), self.options, *checks),
-        }
-        if first.answer is not None:  # Answers have no classes.
-            del sections["What drives each class"]
-        sections = {title: html for title, html in sections.items() if html}
-        order = " Mistakes come first, from the most confident." * (n_wrong > 0)
-        return page.document(
+        first, explainer, sample = next(self._results()).explanation, self.explainer, self._sample()
+        rows = self._articles({tag: i for i, tag in enumerate(counts)})
+        first_rows = list(islice(rows, _TEXTS_DRAWN_AT_ONCE))
+        is_value = explainer.outputs.is_regression
+        return document(
+            "audit.html",
             f"Explanations of {file_name}",
-            page.paragraph(about),
-            (page.paragraph(f"Warning: {warning}") for warning in self.warnings),
-            page.contents([*sections, "The texts"]),
-            (page.heading(title) + html for title, html in sections.items()),
-            page.heading("The texts"),
-            page.paragraph(legend(first) + order),
-            listing.filterable(self._articles()),
-            script=listing.SCRIPT,
+            script="filters.js",
+            method=explainer.get_name(),
+            model=model_name,
+            warnings=self.warnings,
+            question=question(first),
+            legend=legend(first),
+            n_texts=self.rows.size,
+            n_wrong=counts[_OUTCOME, "mistake"],
+            n_labelled=counts[_OUTCOME, "mistake"] + counts[_OUTCOME, "correct"],
+            n_passed=counts[_CHECK, "passed"],
+            n_checked=counts[_CHECK, "passed"] + counts[_CHECK, "failed"],
+            verdicts={
+                x: (counts[_ANSWER, x], y) for x, y in VERDICTS.items() if first.answer is not None
+            },
+            documents=documents_tables(summary.documents, _DOCUMENTS_SHOWN),
+            mistakes=self._drivers(summary.mistakes, are_mistakes=True),
+            classes=first.answer is None and self._drivers(summary.classes, are_mistakes=False),
+            effects=self.words and effects_table(self._effects(), _EXCERPT),
+            fit=explainer.report,
+            report=explainer.report and sample and explainer.evaluate(sample),
+            top=describe_k(explainer.report_k),
+            effect="changes the output" if is_value else "lowers the predicted class's probability",
+            unmeasured=[f"--{name}" for name in _NOT_MEASURED if self.options.get(name)],
+            first_rows=first_rows,
+            rows=chain(first_rows, rows),
+            tags=list(counts),
+            step=_TEXTS_DRAWN_AT_ONCE,
         )
 
     def _results(self) -> Iterator[Result]:
-        return map(Result.from_row, self.rows)
+        return (result for _, result in results_in(self.rows))
+
+    def _with_inputs(self) -> Iterator[tuple[Explanation, Any]]:
+        """Yield each explanation with its input, to which the model's own answer is added."""
+        for row, record in zip(self.rows, self.records, strict=True):
+            for _, (explanation, *_) in results_in([row]):
+                given, is_written = record.text, explanation.is_generated
+                if isinstance(given, PromptCells) and is_written:
+                    given = given._replace(answer=explanation.answer)
+                yield explanation, given
 
     def _is_false_alarm(self, result: Result) -> bool:
         """Whether the explained class is predicted, and is not among the true ones."""
@@ -96,52 +119,40 @@ class Audit:
     def _predicted(self, result: Result) -> list[str]:
         return predicted_classes(result.explanation, self.explainer.outputs)
 
-    def _tags(self, result: Result) -> Iterator[listing.Tag]:
+    def _tags(self, result: Result) -> Iterator[tuple[str, str]]:
+        """Yield the menus and values under which a text is listed."""
         yield from ((_PREDICTED, name) for name in self._predicted(result))
         if result.truth is not None:
             yield from ((_TRUE, name) for name in result.truth)
             yield _OUTCOME, "mistake" if result.is_mistake else "correct"
-        if citations := result.explanation.citations():
-            yield _ANSWER, "supported" if all(x.is_supported for x in citations) else "unsupported"
+        if result.explanation.answer is not None:
+            yield _ANSWER, _verdict(result.explanation)
+            used = (name for name, use in document_uses(result.explanation) if use != GIVEN)
+            yield from ((_DOCUMENT, name) for name in dict.fromkeys(used))
         if (check := result.explanation.check) is not None:
             yield _CHECK, "passed" if check.passed else "failed"
 
-    def _articles(self) -> Iterator[tuple[Article, Iterable[listing.Tag]]]:
-        """Yield the mistakes from the most confident, and then the rest in the file's order."""
+    def _articles(self, tags: Mapping[tuple[str, str], int]) -> Iterator[tuple[Article, list[int]]]:
+        """Yield mistakes and doubtful answers from the worst, then the rest in their order."""
+        flagged = [(number, x) for number, x in results_in(self.rows) if _concern(x)]
+        flagged.sort(key=lambda pair: -_concern(pair[1]))
+        numbers = {number for number, _ in flagged}
+        others = ((number, x) for number, x in results_in(self.rows) if number not in numbers)
+        for number, x in chain(flagged, others):
+            article = Article.of(
+                number + 1, x.explanation, *x.notes(), is_flagged=number in numbers
+            )
+            yield article, [tags[tag] for tag in self._tags(x)]
 
-        def tagged(number: int, x: Result) -> tuple[Article, list[listing.Tag]]:
-            article = Article.of(number, x.explanation, *x.notes(), is_flagged=x.is_mistake)
-            return article, list(self._tags(x))
-
-        mistakes = [
-            (-_certainty(x.explanation), number, tagged(number, x))
-            for number, x in enumerate(self._results(), start=1)
-            if x.is_mistake
-        ]
-        yield from (entry for _, _, entry in sorted(mistakes))
-        numbered = enumerate(self._results(), start=1)
-        yield from (tagged(number, x) for number, x in numbered if not x.is_mistake)
-
-    def _drivers(self, groups: Mapping[str, Group], *, are_mistakes: bool) -> str:
-        """Return a table for each group, largest first. Many tables are collapsed."""
-        tables = []
+    def _drivers(self, groups: Mapping[str, Group], *, are_mistakes: bool) -> list[object]:
+        """Return a table for each group, largest first, with the tags of the texts behind it."""
+        tables: list[object] = []
         for label, group in sorted(groups.items(), key=lambda item: -item[1].n_inputs):
             # With a target, the group of that class holds every text, whatever its prediction.
             tags = {_PREDICTED: label} if are_mistakes or self.options["target"] is None else {}
             tags |= {_OUTCOME: "mistake"} if are_mistakes else {}
-            table = drivers_table(label, are_mistakes, group, _EXCERPT)
-            html = listing.linked(html_table(*table), tags)
-            is_open = len(groups) <= _MOST_OPEN_TABLES
-            tables.append(html if is_open else page.collapsed(table.title, html))
-        how = page.paragraph("Each text has one vote, which its top three features share.")
-        return how + "".join(tables) if tables else ""
-
-    def _chosen_words(self, first: Explanation) -> str:
-        if not self.words:
-            return ""
-        how = f"{question(first)} A word's effect is its mean score over the texts that hold it."
-        table = html_table(*effects_table(self._effects(), _EXCERPT))
-        return page.paragraph(how) + listing.linked(table, {})
+            tables.append((drivers_table(label, are_mistakes, group, _EXCERPT), tags))
+        return tables
 
     def _effects(self) -> dict[str, dict[str, Effect]]:
         """Return the words' effects. With over two classes, that takes further explanations."""
@@ -159,9 +170,9 @@ class Audit:
     def _texts_with_words(self) -> list[Text]:
         """Return a random sample of the texts that hold each word."""
         found: dict[str, list[Text]] = {word: [] for word in self.words}
-        for explanation, *_ in self._results():
+        for explanation, given in self._with_inputs():
             for word, _score in word_scores(explanation, found):
-                found[word].append(_input_of(explanation))
+                found[word].append(given)
         rng = random.Random(0)
         samples = (rng.sample(x, min(len(x), _TEXTS_PER_WORD)) for x in found.values())
         return list(dict.fromkeys(chain.from_iterable(samples)))
@@ -170,18 +181,20 @@ class Audit:
         """Return a random sample of the texts, without those that have no features."""
         size = self.rows.size
         drawn = set(random.Random(0).sample(range(size), min(self.n_evaluated, size)))
-        sampled = (Result.from_row(x).explanation for i, x in enumerate(self.rows) if i in drawn)
-        return [_input_of(x) for x in sampled if x.features]
+        return [
+            given for i, (x, given) in enumerate(self._with_inputs()) if i in drawn and x.features
+        ]
 
 
-def _input_of(explanation: Explanation) -> Any:
-    """Return the text that was explained or, for a language model, the prompt."""
-    if explanation.question is None and explanation.answer is None:
-        return explanation.text
-    return explanation.text, explanation.question or "", explanation.answer
+def _verdict(explanation: Explanation) -> str:
+    """Return the worst verdict on any of an answer's claims."""
+    found = {citation.verdict for citation in explanation.citations()}
+    return next((x for x in (CONFLICT, NO_SOURCE, SUPPORTED) if x in found), _NO_CLAIM)
 
 
-def _certainty(explanation: Explanation) -> float:
-    """Return the probability of the likeliest class."""
-    found = explanation.probabilities or (0,)
+def _concern(result: Result) -> float:
+    """Return 0 for a text that needs no look. A mistake counts by the model's confidence in it."""
+    if not result.is_mistake:
+        return {CONFLICT: 2, NO_SOURCE: 1}.get(_verdict(result.explanation), 0)
+    found = result.explanation.probabilities or (0,)
     return max(found) if len(found) > 1 else max(found[0], 1 - found[0])

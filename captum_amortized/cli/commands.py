@@ -1,15 +1,74 @@
-"""The entry point, which groups the subcommands."""
+"""The entry point, and the command that shows the package on sample reviews."""
 
 import os
+import time
+from pathlib import Path
 
 import click
+from click import FloatRange, IntRange
 
-from captum_amortized._version import __version__
+from captum_amortized import __version__
 from captum_amortized.cli.compare import compare
-from captum_amortized.cli.demo import demo
 from captum_amortized.cli.explain import explain
-from captum_amortized.cli.failures import Commands
 from captum_amortized.cli.fit import fit
+from captum_amortized.cli.options import (
+    MIN_QUERIES,
+    OUTPUT_FILE,
+    ModelChoice,
+    check_output_file,
+    option,
+    tell,
+    with_model,
+)
+from captum_amortized.cli.output import Commands, wants_colour, write
+from captum_amortized.demo import MODEL, NEW_SENTENCES, reviews
+
+
+@click.command()
+@with_model(MODEL)
+@option("--output -o", "The HTML page to write.", OUTPUT_FILE, default="demo.html")
+@option(
+    "--max-queries",
+    "The most model calls that the fit may make.",
+    IntRange(MIN_QUERIES),
+    default=7000,
+)
+@option(
+    "--max-seconds", "The time that the fit may take.", FloatRange(0, min_open=True), default=50
+)
+def demo(
+    model: ModelChoice, output: Path, max_queries: int, max_seconds: float, quiet: bool
+) -> None:
+    """Fit an explainer to a sentiment model, and explain new sentences with it."""
+    check_output_file(output)
+    from captum_amortized.display.check import legend
+    from captum_amortized.display.page import Article, document, explanation_ansi
+    from captum_amortized.methods.fast_ablation import FastAblation
+
+    explainer, texts = FastAblation(model.classifier()), reviews()
+    tell(f"Fitting FastAblation to {model.name} on {len(texts)} model-written reviews.")
+    tell(f"The model runs on the device {model.find_device()}; --device chooses another.")
+    explainer.fit(texts, max_queries=max_queries, max_seconds=max_seconds, show_progress=not quiet)
+
+    started = time.perf_counter()
+    explanations = explainer.explain(NEW_SENTENCES)
+    milliseconds = 1000 * (time.perf_counter() - started) / len(explanations)
+    lines = (
+        f"\nNew sentences, predicted and explained in {milliseconds:.0f} ms each:\n",
+        *(explanation_ansi(x, colour=wants_colour()) for x in explanations),
+        f"\n{explainer.report}\n",
+    )
+    write((f"{line}\n" for line in lines), None)
+    parts = document(
+        "demo.html",
+        "Explanations for the cost of one prediction",
+        model=model.name,
+        legend=legend(explanations[0]),
+        articles=[Article.of(number, x) for number, x in enumerate(explanations, start=1)],
+        report=explainer.report,
+    )
+    write(parts, output)
+    tell(f"Wrote {output.resolve()}.")
 
 
 @click.group(

@@ -5,11 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click import Choice, FloatRange, IntRange
+from markupsafe import Markup
 
-from captum_amortized.cli.loading import ModelChoice, load_explainer
-from captum_amortized.cli.options import tell, with_model, with_output, with_task, with_texts
+from captum_amortized.cli.options import (
+    ModelChoice,
+    load_explainer,
+    option,
+    tell,
+    with_model,
+    with_output,
+    with_task,
+    with_texts,
+)
+from captum_amortized.cli.output import json_line, write
 from captum_amortized.cli.records import Records
-from captum_amortized.cli.writing import json_line, write
 
 # The name of each baseline's class in captum.attr. Random scores need no class.
 _BASELINES = {
@@ -27,47 +37,29 @@ _BASELINES = {
 @with_output
 @with_texts
 @with_task
-@click.option(
-    "--explainer",
-    "saved",
-    metavar="ID",
+@option(
+    "--explainer saved",
+    "A saved explainer's folder or Hub id. May be repeated.",
+    "ID",
     multiple=True,
-    help="A saved explainer's folder or Hub id. May be repeated.",
 )
-@click.option(
+@option(
     "--against",
-    type=click.Choice(list(_BASELINES), case_sensitive=False),
+    f"A method to compare with: one of {', '.join(_BASELINES)}. May be repeated.",
+    Choice(list(_BASELINES), case_sensitive=False),
     multiple=True,
     default=["Random", "IntegratedGradients", "Lime"],
     metavar="NAME",
-    show_default=True,
-    help=f"A method to compare with: one of {', '.join(_BASELINES)}. May be repeated.",
 )
-@click.option(
-    "--sample",
-    type=click.IntRange(1),
-    default=50,
-    show_default=True,
-    help="How many texts to draw at random from FILE.",
-)
-@click.option(
+@option("--sample", "How many texts to draw at random from FILE.", IntRange(1), default=50)
+@option(
     "--top",
-    type=click.FloatRange(0, 1, min_open=True),
+    "The fraction of top features that the metrics keep or remove.",
+    FloatRange(0, 1, min_open=True),
     default=0.2,
-    show_default=True,
-    help="The fraction of top features that the metrics keep or remove.",
 )
-@click.option(
-    "--queries",
-    type=click.IntRange(1),
-    help="How many samples or steps Captum's methods take per text.",
-)
-@click.option(
-    "--seed",
-    type=click.IntRange(0),
-    default=0,
-    help="The seed for drawing the texts, and for the methods.",
-)
+@option("--queries", "How many samples or steps Captum's methods take per text.", IntRange(1))
+@option("--seed", "The seed for drawing the texts, and for the methods.", IntRange(0), default=0)
 def compare(
     records: Records,
     model: ModelChoice,
@@ -106,7 +98,8 @@ def compare(
         show_progress=not quiet,
     )
     if to == "html":
-        write(page.document(f"Explanations of {model.name}", found._repr_html_()), output)
+        tables = Markup(found._repr_html_())
+        write(page.document("page.html", f"Explanations of {model.name}", body=tables), output)
     elif to == "jsonl":
         write(map(json_line, found.to_frame().reset_index().to_dict("records")), output)
     else:

@@ -3,104 +3,110 @@
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from itertools import islice, tee
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
+from click import Choice, IntRange
 
-from captum_amortized._version import __version__
-from captum_amortized.cli.failures import recording_warnings
-from captum_amortized.cli.labels import Truth, class_name, is_mistake, label_cells, read_labels
-from captum_amortized.cli.loading import ModelChoice
-from captum_amortized.cli.options import tell, with_model, with_output, with_texts
+from captum_amortized import __version__
+from captum_amortized.cli.options import (
+    ModelChoice,
+    option,
+    tell,
+    with_model,
+    with_output,
+    with_task,
+    with_texts,
+)
+from captum_amortized.cli.output import (
+    BadInput,
+    encoded,
+    failing_as,
+    is_replaceable,
+    json_line,
+    recording_warnings,
+    wants_colour,
+    write,
+)
 from captum_amortized.cli.records import ALL, Records
-from captum_amortized.cli.writing import encoded, is_replaceable, json_line, wants_colour, write
-from captum_amortized.files.writing import move_over
+from captum_amortized.files.access import move_over
+from captum_amortized.files.cells import Truth
 from captum_amortized.progress import progress_bar
 
 if TYPE_CHECKING:
     from captum_amortized.base import AmortizedAttribution
-    from captum_amortized.cli.rendering import Result
 
 Options = dict[str, Any]
-
-_CHUNK_SIZE = 128
 
 
 @click.command()
 @with_model()
 @with_output
 @with_texts
-@click.option(
-    "--explainer",
-    "saved",
-    metavar="ID",
-    required=True,
-    help="A saved explainer's folder or Hub id.",
+@with_task
+@option(
+    "--explainer saved", "A saved explainer's folder or Hub id. Without one, no fit is used.", "ID"
 )
-@click.option(
+@option(
     "--keep",
-    metavar="NAME",
+    f"A column to copy to the output, or '{ALL}' for all. May be repeated.",
+    "NAME",
     multiple=True,
-    help=f"A column to copy to the output, or '{ALL}' for all. May be repeated.",
 )
-@click.option(
-    "--target",
-    metavar="LABEL",
-    help="The class to explain, by name or number. By default, the predicted class.",
+@option(
+    "--target", "The class to explain, by name or number. By default, the predicted class.", "LABEL"
 )
-@click.option(
+@option(
     "--refine",
-    type=click.IntRange(0),
+    "Improve the scores with up to this many further model calls per text.",
+    IntRange(0),
     default=0,
-    help="Improve the scores with up to this many further model calls per text.",
 )
-@click.option(
-    "--windows", is_flag=True, help="Explain long texts in windows, instead of truncating them."
+@option(
+    "--queries",
+    "The same. With no explainer, by default 64, or 8 for a language model.",
+    IntRange(0),
 )
-@click.option(
+@option("--windows", "Explain long texts in windows, instead of truncating them.")
+@option(
     "--readout",
-    type=click.Choice(["ablation", "shapley"]),
-    help="Score each word by the effect of removing it alone, or by its Shapley value.",
+    "Score each word by the effect of removing it alone, or by its Shapley value.",
+    Choice(["ablation", "shapley"]),
 )
-@click.option(
+@option(
     "--interactions",
-    type=click.IntRange(0),
+    "Also find each text's N strongest pairs of words.",
+    IntRange(0),
     default=0,
     metavar="N",
-    help="Also find each text's N strongest pairs of words.",
 )
-@click.option("--verify", is_flag=True, help="Check each explanation with two further model calls.")
-@click.option(
-    "--label-column", metavar="NAME", help="The column of true classes, to find the mistakes."
-)
-@click.option(
+@option("--verify", "Check each explanation, and each cited source, with two further model calls.")
+@option("--label-column", "The column of true classes, to find the mistakes.", "NAME")
+@option(
     "--label-map",
-    metavar="LABEL=CLASS",
+    "The class that a label stands for; with nothing after =, no label. May be repeated.",
+    "LABEL=CLASS",
     multiple=True,
-    help="The class that a label stands for; with nothing after =, no label. May be repeated.",
 )
-@click.option(
-    "--word",
-    "words",
-    metavar="WORD",
+@option(
+    "--word words",
+    "A word or phrase whose effect on each class the HTML page shows. May be repeated.",
+    "WORD",
     multiple=True,
-    help="A word or phrase whose effect on each class the HTML page shows. May be repeated.",
 )
-@click.option(
-    "--evaluate",
-    "n_evaluated",
-    type=click.IntRange(0),
+@option(
+    "--evaluate n_evaluated",
+    "On how many of the texts the HTML page measures a saved explainer, at five calls each.",
+    IntRange(0),
     default=200,
     metavar="N",
-    show_default=True,
-    help="On how many of the texts the HTML page measures the explainer, at five calls each.",
 )
 def explain(
     records: Records,
     model: ModelChoice,
-    saved: str,
+    saved: str | None,
     output: Path | None,
     to: str,
     quiet: bool,
@@ -108,57 +114,69 @@ def explain(
     label_map: tuple[str, ...],
     words: tuple[str, ...],
     n_evaluated: int,
+    queries: int | None,
     **options: Any,
 ) -> None:
     """Explain every text in FILE. Use - for standard input.
 
     If a run with --output is stopped, repeat the same command to resume it.
     """
-    _check_usage(options, words, to)
+    options["refine"] = (options["refine"] or None) if queries is None else queries
+    _check_usage(options, words, to, is_fitted=saved is not None)
     cells = label_cells(records, label_column, label_map)
 
     from captum_amortized.cli.audit import Audit
-    from captum_amortized.cli.entities import per_entity
-    from captum_amortized.cli.partial import partial_output
-    from captum_amortized.cli.rendering import Result, as_text
+    from captum_amortized.cli.rows import (
+        WithoutFit,
+        as_text,
+        class_name,
+        partial_output,
+        per_entity,
+        read_labels,
+    )
 
-    explainer, colour = model.explainer(saved), wants_colour(output)
+    explainer: Any = model.explainer(saved) if saved else WithoutFit(model.wrapped(records))
+    colour = wants_colour(output)
+    if options["refine"] is None:
+        del options["refine"]
     options["target"] = class_name(options["target"], explainer.outputs.labels, "--target")
     _check_method(explainer, options, words)
     records = per_entity(records, explainer.forward_func, has_labels=cells is not None)
     truths = None if cells is None else read_labels(cells, label_map, explainer.outputs)
     if not is_replaceable(output) and to != "html":
         quiet |= output is None and sys.stdout.isatty()
-        results = _explained(explainer, records, truths, 0, options, quiet=quiet)
-        rows = (json_line(x.to_row(for_display=False)) for x in results)
-        write(rows if to == "jsonl" else as_text(results, colour=colour), output)
+        rows = _explained(explainer, records, truths, 0, options, to, quiet=quiet)
+        write(map(json_line, rows) if to == "jsonl" else as_text(rows, colour=colour), output)
         return
 
     # A page reads the rows several times, so they go to a file even if the page goes to a pipe.
     scratch = click.get_current_context().with_resource(tempfile.TemporaryDirectory())
     path = output if output and is_replaceable(output) else Path(scratch, "output")
-    fit = (explainer.networks.state_dict(), explainer.report.to_dict())
+    fit = (explainer.networks.state_dict(), explainer.report.to_dict()) if saved else vars(model)
     signature = (__version__, records.signature(), fit, sorted(options.items()), truths, to)
     with partial_output(path, signature) as done, recording_warnings() as warnings:
         if done.size:
             tell(f"Going on after the {done.size:,} texts that are already in {done.path}.")
-        results = _explained(explainer, records, truths, done.size, options, quiet=quiet)
-        done.extend(encoded(json_line(x.to_row(for_display=to != "jsonl"))) for x in results)
+        rows = _explained(explainer, records, truths, done.size, options, to, quiet=quiet)
+        done.extend(encoded(json_line(row)) for row in rows)
         if to == "jsonl":
+            path.touch()  # The result gets an ordinary file's permissions.
             move_over(done.path, path.resolve())
         elif to == "html":
-            audit = Audit(done, explainer, options, words, n_evaluated, warnings)
+            audit = Audit(done, records, explainer, options, words, n_evaluated, warnings)
             write(audit.to_html(Path(records.name).name, model.name), output)
         else:
-            write(as_text(map(Result.from_row, done), colour=colour), output)
+            write(as_text(done, colour=colour), output)
     if output is not None:
         tell(f"Wrote {output}.")
 
 
-def _check_usage(options: Options, words: Sequence[str], to: str) -> None:
+def _check_usage(options: Options, words: Sequence[str], to: str, *, is_fitted: bool) -> None:
     """Refuse, before the model is loaded, options that do not go together."""
     if options["windows"] and (options["verify"] or options["interactions"]):
         raise click.UsageError("--windows cannot be combined with --verify or --interactions.")
+    if options["interactions"] and options["refine"] == 0 and not is_fitted:
+        raise click.UsageError("--interactions needs an --explainer, or --queries above 0.")
     if words and to != "html":
         raise click.UsageError("--word adds a table to the HTML page, so it needs that output.")
     if not all(map(str.strip, words)):
@@ -185,24 +203,44 @@ def _explained(
     truths: Sequence[Truth] | None,
     start: int,
     options: Options,
+    to: str,
     *,
     quiet: bool,
-) -> Iterator["Result"]:
-    """Yield the results, from the one with index ``start``."""
-    from captum_amortized.cli.rendering import Result
+) -> Iterator[dict[str, Any]]:
+    """Yield the output's rows, from the one with index ``start``. A skipped one has an "error"."""
+    from captum_amortized.cli.rows import Result, is_mistake
+    from captum_amortized.models.registry import wrap_model
 
-    inputs, originals = tee(islice(records, start, None))
-    found = explainer.iter_explain((x.text for x in inputs), chunk_size=_CHUNK_SIZE, **options)
+    check = wrap_model(explainer.forward_func).checked
+    inputs, originals = tee(records.with_refusals(check, start))
+    texts = (x.text for x, refusal in inputs if not refusal)
+    found = explainer.iter_explain(texts, **options)
     shown = progress_bar(
-        found, desc="Explaining", total=records.size, initial=start, unit="text", disable=quiet
+        originals, desc="Explaining", total=records.size, initial=start, unit="text", disable=quiet
     )
-    n_truncated = 0
-    for row, (explanation, record) in enumerate(zip(shown, originals, strict=True), start):
+    n_truncated, advice = 0, "" if options["windows"] else " --windows explains them whole."
+    for row, (record, refusal) in enumerate(shown, start):
+        if refusal:
+            yield {"error": refusal} | ({"columns": record.columns} if record.columns else {})
+            continue
+        explanation, truth = next(found), truths[row] if truths else None
         n_truncated += explanation.truncated
-        truth = truths[row] if truths else None
-        yield Result(
-            explanation, record.columns, truth, is_mistake(explanation, truth, explainer.outputs)
-        )
+        advice *= explanation.focus is None and explanation.answer is None
+        is_wrong = is_mistake(explanation, truth, explainer.outputs)
+        yield Result(explanation, record.columns, truth, is_wrong).to_row(for_display=to != "jsonl")
     if n_truncated:
-        advice = "" if options["windows"] else " --windows explains them whole."
         tell(f"Truncated to fit the model: {n_truncated:,} texts.{advice}")
+
+
+def label_cells(
+    records: Records, column: str | None, label_map: Sequence[str]
+) -> list[tuple[str, object]] | None:
+    """Check the options for labels, and return the cells of their column if there is one."""
+    if not all("=" in pair for pair in label_map):
+        raise click.BadParameter("write LABEL=CLASS, as in pos=LABEL_1.", param_hint="--label-map")
+    if column is None:
+        if label_map:
+            raise click.UsageError("--label-map needs --label-column.")
+        return None
+    with failing_as(BadInput):
+        return records.cells(column, "--label-column")

@@ -1,28 +1,225 @@
-"""Decorators for the options that several commands share."""
+"""The options that several commands share, and loading the models that they name."""
 
 import functools
 import tempfile
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
+from click import Choice
 
-from captum_amortized.cli.failures import BadInput, Failure, failing_as
-from captum_amortized.cli.formats import FORMATS, Source
-from captum_amortized.cli.loading import ModelChoice
-from captum_amortized.cli.prompts import PromptColumns
-from captum_amortized.cli.records import Records, rereadable
-from captum_amortized.cli.writing import is_replaceable
-from captum_amortized.display.tables import printable
+import captum_amortized
+from captum_amortized.cli.output import BadInput, BadModel, Failure, failing_as, is_replaceable
+from captum_amortized.cli.records import FORMATS, PromptColumns, Records, Source, rereadable
+from captum_amortized.files.access import printable
+from captum_amortized.files.prompts import SHAPES
+
+if TYPE_CHECKING:
+    from captum_amortized.base import AmortizedAttribution
+    from captum_amortized.models.generation.model import LanguageModel
+    from captum_amortized.text.token_model import TokenWrapper
+
+# Plainer causes for the errors of transformers that contain these words.
+_ADVICE = {
+    "trust_remote_code": "it needs code of its own. If you trust that, pass --trust-remote-code.",
+    "Repo id must": "it is neither a folder nor a Hub id.",
+}
+
+_CLASSIFIER, _ENCODER = "SequenceClassification", "SentenceTransformer"
+# The wrapper for each kind of head in a config's architectures, and for a sentence encoder.
+_WRAPPERS = {
+    _CLASSIFIER: "TextClassifier",
+    "TokenClassification": "TokenClassifier",
+    "QuestionAnswering": "QuestionAnswerer",
+    _ENCODER: "TextSimilarity",
+}
+# How the names of language models' architectures end, and the heads to load them with.
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_CAUSAL, _ENCODER_DECODER = "CausalLM", "Seq2SeqLM"
+
+# The options that only one kind of model takes, with their flags.
+CLASSIFYING = {"removal": "--removal", "max_length": "--max-length"}
+
+
+GENERATING = {"template": "--template", "max_new_tokens": "--max-new-tokens"}
+
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 #: The type of an option that names a file to write.
 OUTPUT_FILE = click.Path(dir_okay=False, readable=False, path_type=Path)
 #: The lowest ``--max-queries`` that a fit accepts.
 MIN_QUERIES = 100
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    """The user's options for the model, which is loaded only when a command asks for it.
+
+    Attributes:
+        task: The keywords of its wrapper that say what it is asked: ``labels`` or ``fixed``.
+    """
+
+    name: str
+    device: str = "cpu"
+    trust_remote_code: bool = False
+    task: Mapping[str, Any] = field(default_factory=dict)
+
+    def classifier(self, **settings: Any) -> "TokenWrapper":
+        """Load the model, and wrap it as its config calls for, with these settings."""
+        head = self._find_head()
+        if head not in _WRAPPERS:
+            raise BadModel(
+                f"{self.name} is a language model. It needs --question-column, --template, or rows "
+                f"that are each {SHAPES}."
+            )
+        if "labels" in self.task and head != _CLASSIFIER:
+            raise BadModel(f"--label needs a model of natural language inference, not {self.name}.")
+        if "fixed" in self.task and head == "TokenClassification":
+            raise BadModel(f"--fixed-column is for pairs, and {self.name} tags single texts.")
+        name = "ZeroShotClassifier" if "labels" in self.task else _WRAPPERS[head]
+        model, tokenizer = self._load(head)
+        with failing_as(BadModel):
+            wrapper: TokenWrapper = getattr(captum_amortized, name)(
+                model, tokenizer, **settings, **self.task
+            )
+        return wrapper
+
+    def generates(self) -> bool:
+        """Whether this is a language model."""
+        return self._find_head() not in _WRAPPERS
+
+    def language_model(self, **settings: Any) -> "LanguageModel":
+        """Load the model, and wrap it with the given options of ``LanguageModel``."""
+        from captum_amortized.models.generation.model import LanguageModel
+
+        if not self.generates():
+            raise BadModel(
+                f"The file holds prompts, and {self.name} is no language model. Name the columns "
+                "that it reads with --text-column and --pair-column."
+            )
+        if "fixed" in self.task or any(map(self.task.get, ("multi_label", "hypothesis_template"))):
+            raise BadModel(f"{self.name} is a language model, whose task --template states.")
+        model, tokenizer = self._load(self._find_head())
+        with failing_as(BadModel):
+            return LanguageModel(model, tokenizer, labels=self.task.get("labels"), **settings)
+
+    def wrapped(self, records: Records, **settings: Any) -> Any:
+        """Load the model with the settings that were given, and refuse those of the other kind."""
+        given = {
+            name: x for name, x in settings.items() if x and (name, x) != ("removal", "delete")
+        }
+        generates = self.generates()
+        kind, others = ("language model", CLASSIFYING) if generates else ("classifier", GENERATING)
+        if flags := [flag for name, flag in others.items() if name in given]:
+            raise click.UsageError(f"{flags[0]} does not apply to {self.name}, which is a {kind}.")
+        if not (records.has_prompts or "template" in given):
+            return self.classifier(**given)
+        if not records.has_prompts and "labels" in self.task:
+            given.setdefault("granularity", "word")
+        return self.language_model(**given)
+
+    def explainer(self, source: str) -> "AmortizedAttribution":
+        """Load the model, and a saved explainer of it."""
+        return load_explainer(source, *self._load(self._find_head()))
+
+    def find_device(self) -> str:
+        """Return the device's name. ``"auto"`` gives a GPU if torch can use one, or the CPU."""
+        import torch
+
+        if self.device != "auto":
+            return self.device
+        if torch.cuda.is_available():
+            return "cuda"
+        return "mps" if torch.backends.mps.is_available() else "cpu"
+
+    def _find_head(self) -> str:
+        """Return the head that the model's config and files point to."""
+        from transformers import PreTrainedConfig, logging
+
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        with self._loading():
+            if self._has_file("adapter_config.json") and not self._has_file("config.json"):
+                return _CLASSIFIER
+            config = PreTrainedConfig.get_config_dict(self.name)[0]
+            names = config.get("architectures") or ()
+            if head := next((x for x in _WRAPPERS for name in names if name.endswith(x)), None):
+                return head
+            if not self._has_file("modules.json"):
+                if not any(name.endswith(_GENERATORS) for name in names):
+                    return _CLASSIFIER
+                return _ENCODER_DECODER if config.get("is_encoder_decoder") else _CAUSAL
+            if self._has_file("config_setfit.json"):
+                raise ValueError(
+                    "a SetFit model is supported only in Python. Its head is a pickle."
+                )
+            if find_spec("sentence_transformers") is None:
+                raise ValueError("it is a sentence encoder. Install sentence-transformers.")
+            return _ENCODER
+
+    def _has_file(self, name: str) -> bool:
+        from transformers.utils.hub import cached_file
+
+        return bool(cached_file(self.name, name, _raise_exceptions_for_missing_entries=False))
+
+    def _load(self, head: str) -> tuple[Any, Any]:
+        import transformers
+
+        options: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
+        with self._loading():
+            if head == _ENCODER:
+                from sentence_transformers import SentenceTransformer
+
+                return SentenceTransformer(self.name, device=self.find_device(), **options), None
+            model, found = getattr(transformers, f"AutoModelFor{head}").from_pretrained(
+                self.name, output_loading_info=True, **options
+            )
+            model = model.to(self.find_device())
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **options)
+        if (missing := sorted(found["missing_keys"])) and not getattr(model, "peft_config", None):
+            raise BadModel(
+                f"{self.name} is not a trained classifier: it has no weights for {missing[0]}. The "
+                "command also supports rerankers, sentence encoders, token classifiers, "
+                "extractive question answerers and language models."
+            )
+        if Path(self.name).is_dir() and len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise BadModel(f"{self.name} holds no tokenizer. Save the model's tokenizer there too.")
+        return model, tokenizer
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # transformers, the Hub and torch raise many kinds of error.
+            cause = next((x for sign, x in _ADVICE.items() if sign in str(error)), error)
+            raise BadModel(f"Cannot load the model {self.name}: {cause}") from error
+
+
+def load_explainer(source: str, model: Any, tokenizer: Any = None) -> "AmortizedAttribution":
+    """Load a saved explainer of a model that is already loaded."""
+    from captum_amortized.base import AmortizedAttribution
+    from captum_amortized.persistence.saved import OtherModelError
+
+    with failing_as(BadModel):
+        try:
+            return AmortizedAttribution.from_pretrained(source, model, tokenizer=tokenizer)
+        except OtherModelError as error:
+            raise ValueError(f"{error.args[0]} To adapt it, run fit with --init-from.") from error
+
+
+def option(flags: str, text: str, kind: Any = None, **settings: Any) -> Decorator:
+    """Declare an option by its flags and help. ``kind`` is its type, or its value's name."""
+    if kind is None:
+        settings["is_flag"] = True
+    else:
+        settings["metavar" if isinstance(kind, str) else "type"] = kind
+    return click.option(*flags.split(), help=text, show_default="default" in settings, **settings)
 
 
 def tell(message: str) -> None:
@@ -63,43 +260,36 @@ def with_texts(command: Command) -> Command:
     return _decorated(
         reading,
         click.argument("file", type=click.Path(allow_dash=True, readable=False, path_type=Path)),
-        click.option("--text-column", metavar="NAME", help="The column that holds the texts."),
-        click.option(
-            "--pair-column",
-            metavar="NAME",
-            help="The column of second texts, for a model that reads pairs.",
+        option("--text-column", "The column that holds the texts.", "NAME"),
+        option(
+            "--pair-column", "The column of second texts, for a model that reads pairs.", "NAME"
         ),
-        click.option(
+        option(
             "--question-column",
-            metavar="NAME",
-            help="For a language model, the questions about the texts. By default, 'question'.",
+            "For a language model, the questions about the texts. By default, 'question'.",
+            "NAME",
         ),
-        click.option(
+        option(
             "--answer-column",
-            metavar="NAME",
-            help="The answers to explain; by default, 'answer'. With '', the model answers.",
+            "The answers to explain; by default, 'answer'. With '', the model answers.",
+            "NAME",
         ),
-        click.option(
-            "--no-header",
-            is_flag=True,
-            help="The first row is data. Columns are named 1, 2, etc.",
+        option("--no-header", "The first row is data. Columns are named 1, 2, etc."),
+        option(
+            "--format file_format",
+            "The format of FILE. By default, it is found from the name and contents.",
+            Choice(FORMATS),
         ),
-        click.option(
-            "--format",
-            "file_format",
-            type=click.Choice(FORMATS),
-            help="The format of FILE. By default, it is found from the name and contents.",
-        ),
-        click.option(
+        option(
             "--encoding",
-            metavar="NAME",
+            "The encoding of FILE, such as cp1251. By default, it is detected.",
+            "NAME",
             callback=_encoding,
-            help="The encoding of FILE, such as cp1251. By default, it is detected.",
         ),
     )
 
 
-def with_model(default: str | None = None) -> Callable[[Command], Command]:
+def with_model(default: str | None = None) -> Decorator:
     """Add ``--quiet``, and the model's options, which the command receives as ``model``."""
     presence: dict[str, Any] = {"default": default} if default else {"required": True}
 
@@ -110,21 +300,15 @@ def with_model(default: str | None = None) -> Callable[[Command], Command]:
 
         return _decorated(
             choosing,
-            click.option(
-                "--model", metavar="ID", help="A text model's Hub id or folder.", **presence
-            ),
-            click.option(
+            option("--model", "A text model's Hub id or folder.", "ID", **presence),
+            option(
                 "--device",
+                "Where to run the model: cpu, cuda, mps, or auto for a GPU if there is one.",
+                "NAME",
                 default="cpu",
-                show_default=True,
-                help="Where to run the model: cpu, cuda, mps, or auto for a GPU if there is one.",
             ),
-            click.option(
-                "--trust-remote-code", is_flag=True, help="Run code that comes with the model."
-            ),
-            click.option(
-                "--quiet", "-q", is_flag=True, help="Show no progress or status messages."
-            ),
+            option("--trust-remote-code", "Run code that comes with the model."),
+            option("--quiet -q", "Show no progress or status messages."),
         )
 
     return decorate
@@ -159,23 +343,22 @@ def with_task(command: Command) -> Command:
 
     return _decorated(
         asking,
-        click.option(
-            "--label",
-            "labels",
-            metavar="NAME",
+        option(
+            "--label labels",
+            "A label for a zero-shot classifier or a language model. Repeat it for each.",
+            "NAME",
             multiple=True,
-            help="A label for a zero-shot classifier or a language model. Repeat it for each.",
         ),
-        click.option(
+        option(
             "--hypothesis-template",
-            metavar="TEXT",
-            help="The sentence that states a label. By default, 'This example is {}.'",
+            "The sentence that states a label. By default, 'This example is {}.'",
+            "TEXT",
         ),
-        click.option("--multi-label", is_flag=True, help="Judge each candidate label alone."),
-        click.option(
+        option("--multi-label", "Judge each candidate label alone."),
+        option(
             "--fixed-column",
-            metavar="NAME",
-            help="The column of a pair that is never removed, such as a reranker's query.",
+            "The column of a pair that is never removed, such as a reranker's query.",
+            "NAME",
         ),
     )
 
@@ -222,21 +405,20 @@ def with_output(command: Command) -> Command:
 
     return _decorated(
         checking,
-        click.option(
-            "--output",
-            "-o",
-            type=OUTPUT_FILE,
-            help="The .jsonl, .html or .txt file to write. By default, standard output.",
+        option(
+            "--output -o",
+            "The .jsonl, .html or .txt file to write. By default, standard output.",
+            OUTPUT_FILE,
         ),
-        click.option(
+        option(
             "--to",
-            type=click.Choice(["text", "jsonl", "html"]),
-            help="The output's format. By default, that of the file's extension, or text.",
+            "The output's format. By default, that of the file's extension, or text.",
+            Choice(["text", "jsonl", "html"]),
         ),
     )
 
 
-def _decorated(command: Command, *decorators: Callable[[Command], Command]) -> Command:
+def _decorated(command: Command, *decorators: Decorator) -> Command:
     for decorate in reversed(decorators):
         command = decorate(command)
     return command

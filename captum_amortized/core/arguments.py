@@ -1,16 +1,25 @@
-"""Checking and normalizing Captum's ``inputs``, ``baselines`` and other arguments."""
+"""Checking and normalizing Captum's ``inputs``, ``baselines``, ``target`` and other arguments."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from captum_amortized.core.features import Tensors
+from captum_amortized.core.outputs import OutputSpace
 
 TensorOrTuple = Tensor | Tensors
 Baselines = float | Tensor | tuple[float | Tensor, ...] | None
+
+OneTarget = int | str | tuple[int, ...]
+Target = OneTarget | Sequence[OneTarget] | Tensor | None
+
+
+Inputs = TypeVar("Inputs", Tensor, tuple[Tensor, ...])
 
 
 @dataclass(frozen=True)
@@ -133,3 +142,63 @@ def _broadcast(name: str, value: Tensor, x: Tensor, size: int) -> Tensor:
             f"{name} of shape {tuple(value.shape)} cannot be broadcast to inputs of shape "
             f"{(size, *x.shape[1:])}."
         ) from None
+
+
+def listed_targets(target: object) -> list[object] | None:
+    """Return a per-example target as a list, or ``None`` if all examples share one target."""
+    if isinstance(target, Tensor | np.ndarray):
+        if target.ndim > 1 and np.prod(target.shape) != 1:
+            raise ValueError(
+                f"A target tensor must have one dimension; got shape {tuple(target.shape)}."
+            )
+        entries: list[object] = target.reshape(-1).tolist()
+        return None if len(entries) == 1 else entries
+    if isinstance(target, list):
+        return target
+    return target.tolist() if hasattr(target, "iloc") and hasattr(target, "tolist") else None
+
+
+def resolve_target(
+    target: object, size: int, outputs: OutputSpace, name: str = "target"
+) -> Tensor | None:
+    """Return the class to explain for each example, or ``None`` for the predicted class."""
+    if target is None:
+        return None
+    entries = listed_targets(target)
+    if entries is None:
+        shared = target.item() if isinstance(target, Tensor | np.ndarray) else target
+        return torch.full((size,), _class_index(shared, outputs, name))
+    if len(entries) != size:
+        raise ValueError(f"{name} has {len(entries)} entries for {size} examples.")
+    return torch.tensor([_class_index(entry, outputs, name) for entry in entries], dtype=torch.long)
+
+
+def _class_index(target: object, outputs: OutputSpace, name: str) -> int:
+    if isinstance(target, str):
+        if target not in outputs.labels:
+            raise ValueError(f"{name} {target!r} is not among the labels {outputs.labels!r:.300}.")
+        return outputs.labels.index(target)
+    indices = target if isinstance(target, tuple) else (target,)
+    if not all(isinstance(i, Integral) and not isinstance(i, bool) for i in indices):
+        raise TypeError(
+            f"{name} must be an integer, a label's name or a tuple of indices, or a list or tensor "
+            f"with one per example; got {target!r}."
+        )
+    shape = outputs.shape or (1,)
+    if len(indices) != len(shape) or not all(
+        -n <= i < n for i, n in zip(indices, shape, strict=True)
+    ):
+        if outputs.is_single:
+            raise ValueError(
+                f"{name}={target!r} is impossible: this model has a single output. As in Captum, "
+                "target=0 explains that output, which is the positive class. Use None for the "
+                f"predicted class, or a name from {outputs.labels}."
+            )
+        raise ValueError(f"{name}={target!r} does not index one output of shape {shape}.")
+    return 1 if outputs.is_single else int(np.ravel_multi_index(indices, shape, mode="wrap"))
+
+
+def in_shape_of(scores: Tensor, x: Tensor) -> Tensor:
+    """Repeat token scores along an embedding dimension, and match a float64 input's precision."""
+    scores = scores.reshape(*scores.shape, *[1] * (x.dim() - scores.dim())).expand(x.shape)
+    return scores.to(torch.promote_types(scores.dtype, x.dtype)).contiguous()

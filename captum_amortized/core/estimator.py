@@ -11,6 +11,7 @@ from torch import Tensor
 
 from captum_amortized.core.modules import name_of
 from captum_amortized.core.outputs import OutputSpace
+from captum_amortized.core.reference import OtherPredictionError
 from captum_amortized.errors import warn
 
 _SCORE_METHODS = ("predict_proba", "decision_function")
@@ -38,11 +39,10 @@ class Estimator:
         model: Anything with ``predict_proba``, ``decision_function`` or ``predict``, of which the
             first is used; or a function.
         convert: Whether to turn one-versus-one scores, cluster numbers and an outlier detector's
-            labels into a score for each class. Version 0.1.0 did not.
+            labels into a score for each class.
 
     Attributes:
         owner: The object whose method is called, or ``None`` for a plain function.
-        name: The model's name.
         output_kind: What the scores mean, as in the ``output`` keyword, if the model says so.
         class_names: The names of its classes, if it has any.
         needs_conversion: Whether ``convert`` makes a difference for this model.
@@ -180,16 +180,16 @@ class Estimator:
             return OutputSpace.infer(raw, kind, names[::-1])
         return OutputSpace.infer(raw, kind, names if len(names) == width else None)
 
-    def find_mismatch(self, raw: Tensor, decisions: np.ndarray | None) -> str | None:
-        """Say why the scores ``raw`` cannot be those of the classes that ``decide`` gave.
+    def check_scores(self, raw: Tensor, decisions: np.ndarray | None) -> None:
+        """Raise if the scores ``raw`` cannot be those of the classes that ``decide`` gave.
 
         A threshold or a vote may choose another class than the highest score. But a class's score
         must on average be higher where ``predict`` chooses that class than elsewhere.
         """
         if decisions is None or decisions.dtype.kind != "i":
-            return None
+            return
         if not (is_known := decisions >= 0).any():
-            return None
+            return
         scores, decisions = raw.reshape(len(raw), -1).cpu().numpy()[is_known], decisions[is_known]
         scores = np.hstack([-scores, scores]) if scores.shape[1] == 1 else scores
         agrees = scores.shape[1] == len(self._classes)
@@ -199,8 +199,8 @@ class Estimator:
                 chosen, others = scores[decisions == i, i], scores[decisions != i, i]
                 agrees &= not len(others) or chosen.mean() >= others.mean()
         if agrees:
-            return None
-        return (
+            return
+        raise OtherPredictionError(
             f"{self.name}.{self._method} does not give one score for each of the classes that its "
             "predict chooses from. Pass a function that returns a score for each class, or the "
             "method predict."

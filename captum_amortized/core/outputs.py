@@ -1,13 +1,16 @@
 """What a model's outputs mean."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from captum_amortized.errors import OutputError
 
 OUTPUT_KINDS = ("logits", "probabilities", "log_probabilities", "multilabel", "regression", "score")
 
@@ -33,6 +36,7 @@ class OutputSpace:
         squashed: Whether multi-label outputs are probabilities rather than logits.
         centers: Each regression output's typical value; 0 for classifiers.
         scales: Each regression output's spread; 1 for classifiers.
+        against: During a call that contrasts classes, the one that log-odds are taken against.
     """
 
     kind: str
@@ -41,6 +45,7 @@ class OutputSpace:
     squashed: bool = False
     centers: tuple[float, ...] = (0.0,)
     scales: tuple[float, ...] = (1.0,)
+    against: int | None = None
 
     @classmethod
     def infer(
@@ -62,28 +67,17 @@ class OutputSpace:
         is_one_each = len(names) == prod(self.shape)
         return replace(self, names=tuple(map(str, names))) if is_one_each else self
 
-    def to_json(self) -> dict[str, Any]:
-        """Return the entry that a saved explainer holds."""
-        return {
-            "kind": self.kind,
-            "shape": self.shape,
-            "names": self.names,
-            "squashed": self.squashed,
-            "centers": self.centers,
-            "scales": self.scales,
-        }
-
-    @classmethod
-    def from_json(cls, saved: dict[str, Any]) -> "OutputSpace":
-        """Rebuild what :meth:`to_json` returned."""
-        return cls(
-            kind=saved["kind"],
-            shape=tuple(saved["shape"]),
-            names=saved["names"] and tuple(saved["names"]),
-            squashed=saved["squashed"],
-            centers=tuple(saved["centers"]),
-            scales=tuple(saved["scales"]),
-        )
+    def named_after(self, raw: Tensor, decisions: np.ndarray | None) -> "OutputSpace":
+        """Name classes that have no names after the usual answer where each scores highest."""
+        if decisions is None or decisions.dtype.kind != "U" or self.names or not self.is_exclusive:
+            return self
+        highest, numbers = self.to_logits(raw).argmax(dim=1).cpu().numpy(), range(self.n_classes)
+        answers = (decisions[highest == i].tolist() or [str(i)] for i in numbers)
+        names = tuple(Counter(x).most_common(1)[0][0] for x in answers)
+        if len(set(names)) < len(names):
+            seen = tuple(sorted(set(decisions.tolist())))
+            names = seen if len(seen) == len(names) else tuple(map(str, numbers))
+        return replace(self, names=names[::-1] if self.is_single else names)
 
     @property
     def is_regression(self) -> bool:
@@ -104,6 +98,11 @@ class OutputSpace:
     def is_single(self) -> bool:
         """Whether one output stands for two classes."""
         return self.is_exclusive and prod(self.shape) == 1
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether over two classes compete, so that one's scores do not imply the others'."""
+        return self.is_exclusive and self.n_classes > 2
 
     @property
     def n_classes(self) -> int:
@@ -147,7 +146,7 @@ class OutputSpace:
         elif self.kind == "probabilities" or self.squashed:
             flat = self._from_probabilities(flat)
         if not flat.isfinite().all():
-            raise ValueError("The model returned infinite outputs.")
+            raise OutputError("The model returned infinite outputs.")
         return torch.cat([-flat, flat], dim=1) / 2 if self.is_single else flat
 
     def scale(self, like: Tensor) -> Tensor | float:
@@ -182,6 +181,8 @@ class OutputSpace:
         """Return each class's log-odds against the rest; for regression, the outputs."""
         if not self.is_exclusive:
             return logits
+        if self.against is not None:
+            return logits - logits[..., self.against, None]
         if logits.shape[-1] == 2:
             return logits - logits.flip(-1)
         log_p = logits.log_softmax(dim=-1)
@@ -237,9 +238,31 @@ class OutputSpace:
             )
         return logits.argmax(dim=-1)
 
+    def decided(self, logits: Tensor, decisions: np.ndarray | None) -> Tensor:
+        """Return the ``(B,)`` classes that ``target=None`` explains.
+
+        That is the model's own decision, or the likeliest of several labels that it decides for.
+        Without a decision it is the likeliest class.
+        """
+        if decisions is None or self.is_regression:
+            return self.predicted(logits)
+        if decisions.ndim == 1:
+            classes = self.labels if decisions.dtype.kind == "U" else range(self.n_classes)
+            decisions = decisions[:, None] == np.array(classes)
+        if decisions.shape != logits.shape:
+            return self.predicted(logits)
+        chosen = torch.from_numpy(decisions).to(logits.device)
+        return logits.masked_fill(~chosen & chosen.any(dim=1, keepdim=True), -torch.inf).argmax(
+            dim=1
+        )
+
     def leading(self, logits: Tensor) -> Tensor:
         """Return the likeliest classes; for regression, the output furthest from its mean."""
         return (self.standardized(logits).abs() if self.is_regression else logits).argmax(dim=-1)
+
+    def runner_up(self, logits: Tensor) -> Tensor:
+        """Return the second likeliest classes."""
+        return logits.topk(2, dim=-1).indices[..., 1]
 
     def importance(self, scores: Tensor) -> Tensor:
         """Return the values that features are ranked by: for regression, absolute scores."""
@@ -249,7 +272,7 @@ class OutputSpace:
         competing = self.is_exclusive and not self.is_single
         in_range = ((flat >= -_FLOOR) & (flat <= 1 + _SLACK)).all()
         if not in_range or (competing and not _is_near(flat.sum(dim=1), 1)):
-            raise ValueError(
+            raise OutputError(
                 f"The model's outputs were taken to be {self.describe()}, but some of them are "
                 f"not. Pass output= with one of {', '.join(map(repr, OUTPUT_KINDS))}."
             )
@@ -271,6 +294,11 @@ def _guess_kind(raw: Tensor, bounded: bool) -> str:
         return "regression"
     if bounded and _is_near(flat.sum(dim=1), 1):
         return "probabilities"
+    if (flat >= 0).all() and _is_near(flat.sum(dim=1) / 100, 1):
+        raise ValueError(
+            "The model's outputs sum to 100, like percentages. Divide them by 100, or name their "
+            "kind with output=."
+        )
     if _is_near(flat.logsumexp(dim=1), 0) and (flat <= 0).all():
         return "log_probabilities"
     # A few logits can lie between 0 and 1 by chance. Many that fill the range cannot.

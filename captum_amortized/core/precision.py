@@ -1,7 +1,11 @@
-"""Faster numeric paths for calls of the explained model. None of them changes or copies it."""
+"""The precision in which the explained model computes, and which differences are only rounding.
+
+The explainer's networks and losses need float32. Autocast would also keep its first casts of
+their weights for the whole fit, so that no update would take effect.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,11 +14,54 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from captum_amortized.core.outputs import OutputSpace
+
+_Settings = tuple[tuple[str, torch.dtype], ...]
+
+_DEVICE_TYPES = tuple(filter(torch.amp.is_autocast_available, ("cpu", "cuda", "mps", "xpu")))
+_SUSPENDED: ContextVar[_Settings] = ContextVar("suspended_autocast", default=())
+
 #: The path on which the model runs exactly as the user gave it.
 AS_GIVEN = "model"
 BFLOAT16, ONEDNN = "bfloat16", "onednn"
 
 _CURRENT: ContextVar[tuple[str, str]] = ContextVar("numeric_path", default=(AS_GIVEN, "cpu"))
+
+# Relative to the size of the logits. Half precision keeps under three digits at every layer.
+_TOLERANCE = 0.01
+_HALF_PRECISION_TOLERANCE = 0.06
+# Quantizing DistilBERT for SST-2 to 8 bits moves its logits on the probes by a tenth.
+_QUANTIZED_TOLERANCE = 0.25
+
+
+@contextmanager
+def autocast_suspended() -> Iterator[None]:
+    """Switch off the user's autocast, except inside ``autocast_resumed``."""
+    with ExitStack() as stack:
+        if active := _active():
+            stack.callback(_SUSPENDED.reset, _SUSPENDED.set(active))
+        for device_type, _ in active:
+            stack.enter_context(torch.autocast(device_type, enabled=False, cache_enabled=False))
+        yield
+
+
+@contextmanager
+def autocast_resumed() -> Iterator[None]:
+    """Switch a suspended autocast on again, for a call of the model."""
+    with ExitStack() as stack:
+        for device_type, dtype in _SUSPENDED.get():
+            stack.enter_context(torch.autocast(device_type, dtype))
+        yield
+
+
+def is_autocasting() -> bool:
+    """Return whether a call of the model would now run under autocast."""
+    return bool(_SUSPENDED.get() or _active())
+
+
+def _active() -> _Settings:
+    enabled = filter(torch.is_autocast_enabled, _DEVICE_TYPES)
+    return tuple((name, torch.get_autocast_dtype(name)) for name in enabled)
 
 
 def faster_paths(device: torch.device) -> list[str]:
@@ -44,12 +91,9 @@ def current_path() -> str:
 
 
 def path_applied() -> AbstractContextManager[object]:
-    """Apply the current path to one call of the model.
-
-    A call that records gradients runs as given, since only outputs are checked for agreement.
-    """
+    """Apply the current path to one call of the model."""
     path, device_type = _CURRENT.get()
-    if path == AS_GIVEN or torch.is_grad_enabled():
+    if path == AS_GIVEN or (path == ONEDNN and torch.is_grad_enabled()):
         return nullcontext()
     if path == ONEDNN:
         return _OneDNNLinear()
@@ -86,3 +130,33 @@ def _suits_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _is_plain_float32(x: Tensor) -> bool:
     is_dense = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_nested
     return is_dense and x.is_cpu and x.dtype == torch.float32
+
+
+def is_half_precision(dtype: torch.dtype) -> bool:
+    """Return whether a model of this ``dtype`` now computes in less than float32."""
+    return dtype.itemsize < 4 or is_autocasting() or current_path() == BFLOAT16
+
+
+def logits_differ(
+    first: Tensor, second: Tensor, outputs: OutputSpace, *, half: bool, quantized: bool = False
+) -> bool:
+    """Whether two sets of logits are further apart than rounding would put them.
+
+    ``half`` says that either came from half precision, and ``quantized`` that only one of the
+    models was quantized.
+    """
+    first, second = outputs.standardized(first.cpu()), outputs.standardized(second.cpu())
+    if outputs.is_exclusive:
+        first, second = (x - x.mean(dim=1, keepdim=True) for x in (first, second))
+    tolerance = _QUANTIZED_TOLERANCE if quantized else _TOLERANCE
+    return values_differ(first, second, half=half, tolerance=tolerance)
+
+
+def values_differ(
+    first: Tensor, second: Tensor, *, half: bool, tolerance: float = _TOLERANCE, size: float = 0.0
+) -> bool:
+    """Whether two sets of raw outputs are further apart than a share of their norm, or ``size``."""
+    first, second = first.cpu().double(), second.cpu().double()
+    tolerance = max(tolerance, _HALF_PRECISION_TOLERANCE * half)
+    gaps = (first - second).where(first != second, 0)  # Both may be infinite.
+    return not gaps.norm() <= tolerance * first.nan_to_num(0, 0, 0).norm().clamp(min=size) + 1e-6

@@ -1,18 +1,25 @@
 """Comparisons, summaries and checks that need many inputs or further training."""
 
-from captum_amortized.diagnostics.approximators import (
-    approximator_accuracy,
-    eval_x,
-    unselected_approximator_accuracy,
-)
 from captum_amortized.diagnostics.comparison import Comparison
 from captum_amortized.diagnostics.feature_votes import summarize
 from captum_amortized.diagnostics.run_comparison import compare
-from captum_amortized.diagnostics.sanity import data_randomization, model_randomization
-from captum_amortized.diagnostics.selections import class_specificity, mask_probe
-from captum_amortized.diagnostics.stability import Stability, stability
+from captum_amortized.diagnostics.sanity import (
+    Stability,
+    data_randomization,
+    model_randomization,
+    stability,
+)
+from captum_amortized.diagnostics.selections import (
+    approximator_accuracy,
+    brevity,
+    class_specificity,
+    eval_x,
+    mask_probe,
+    neighbour_iou,
+    purity,
+    unselected_approximator_accuracy,
+)
 from captum_amortized.diagnostics.summary import Summary
-from captum_amortized.diagnostics.top_words import brevity, neighbour_iou, purity
 
 __all__ = [
     "Comparison",

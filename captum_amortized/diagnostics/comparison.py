@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from captum_amortized.core.ranking import describe_k
+from captum_amortized.core.features import describe_k
 from captum_amortized.diagnostics import plots
-from captum_amortized.diagnostics.evaluation_set import EvaluationSet
-from captum_amortized.diagnostics.method_runs import Run
+from captum_amortized.diagnostics.evaluation_set import EvaluationSet, Run
 from captum_amortized.display.explanation import Explanation
-from captum_amortized.display.tables import Cells, html_table, printable, text_table
+from captum_amortized.display.layout import Cells, text_table
+from captum_amortized.display.markup import fragment
 from captum_amortized.errors import check_choice
-from captum_amortized.metrics.curves import TENTHS, deletion_curve, insertion_curve
+from captum_amortized.files.access import printable
+from captum_amortized.metrics.faithfulness import TENTHS, deletion_curve, insertion_curve
 
 if TYPE_CHECKING:
     import pandas
@@ -31,6 +32,8 @@ _HEADINGS = {
     "mean_comprehensiveness": "comprehensiveness, 5-50%",
     "mean_sufficiency": "sufficiency, 5-50%",
     "lds": "LDS",
+    "token_f1": "token F1",
+    "auprc": "AUPRC",
 }
 
 
@@ -44,9 +47,10 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class MethodResult:
-    """One method's runs, and each metric's ``(seeds, N)`` values for them."""
+    """One method's runs, what each explained, and each metric's ``(seeds, N)`` values."""
 
     runs: list[Run]
+    data: list[EvaluationSet]
     values: dict[str, np.ndarray]
 
 
@@ -64,13 +68,13 @@ class Comparison:
 
     def __init__(
         self,
-        data: EvaluationSet,
         results: dict[str, MethodResult],
         directions: dict[str, bool | None],
         k: int | float,
         reference: str,
     ) -> None:
-        self._data, self._results, self._directions, self._k = data, results, directions, k
+        self._results, self._directions, self._k = results, directions, k
+        self._data = results[reference].data[0]
         self.methods, self.metrics, self.reference = tuple(results), tuple(directions), reference
         self._curves: dict[str, tuple[Tensor, Tensor]] = {}
         self._means = {
@@ -103,16 +107,17 @@ class Comparison:
         queries, seconds, *fit = (float(np.mean([getattr(r, x) for r in runs])) for x in names)
         per_input = {"queries": queries / size, "seconds": seconds / size}
         fits = dict(zip(names[2:], fit, strict=True))
-        return per_input | {"predictions": seconds / self._data.seconds} | fits
+        return per_input | {"predictions": seconds / self._result(method).data[0].seconds} | fits
 
     def attributions(self, method: str) -> Tensor | tuple[Tensor, ...]:
         """Return the first seed's scores in the inputs' shapes, repeated over each group."""
-        return self._data.attributions(self._result(method).runs[0].scores)
+        result = self._result(method)
+        return result.data[0].attributions(result.runs[0].scores)
 
     def explanations(self, method: str) -> list[Explanation]:
         """Return the first seed's scores as explanations, to display or to :func:`summarize`."""
-        run = self._result(method).runs[0]
-        return self._data.explanations(run.scores, run.score_kind)
+        run = (result := self._result(method)).runs[0]
+        return result.data[0].explanations(run.scores, run.score_kind)
 
     def curves(self, method: str) -> tuple[Tensor, Tensor]:
         """Return the mean deletion and insertion curves at 0, 10, ... 100% of the features.
@@ -120,9 +125,10 @@ class Comparison:
         They are computed on first use, which takes about twenty queries per input and seed.
         """
         if method not in self._curves:
-            runs = self._result(method).runs
+            result = self._result(method)
+            pairs = list(zip(result.data, result.runs, strict=True))
             deletion, insertion = (
-                torch.cat([self._data.measure(curve, run.scores) for run in runs]).mean(dim=0).cpu()
+                torch.cat([x.measure(curve, run.scores) for x, run in pairs]).mean(dim=0).cpu()
                 for curve in (deletion_curve, insertion_curve)
             )
             self._curves[method] = deletion, insertion
@@ -157,7 +163,7 @@ class Comparison:
         return "\n\n".join("\n".join([printable(title), *text_table(x)]) for title, x in tables)
 
     def _repr_html_(self) -> str:
-        return "".join(html_table(*table) for table in self._tables(len(self.metrics) or 1))
+        return "".join(fragment("table", *x) for x in self._tables(len(self.metrics) or 1))
 
     def _result(self, method: str) -> MethodResult:
         check_choice("method", method, self.methods)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from captum_amortized.display.tables import printable
+from captum_amortized.files.access import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

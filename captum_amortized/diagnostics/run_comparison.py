@@ -2,34 +2,46 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from captum_amortized.core.arguments import Baselines, CaptumArgs, TensorOrTuple
-from captum_amortized.core.autocast import autocast_suspended
+from captum_amortized.core.arguments import (
+    Baselines,
+    CaptumArgs,
+    Target,
+    TensorOrTuple,
+    resolve_target,
+)
 from captum_amortized.core.containers import peek, rereadable
-from captum_amortized.core.ranking import check_k
-from captum_amortized.core.targets import Target
+from captum_amortized.core.features import check_k, count_for, top_features
+from captum_amortized.core.precision import autocast_suspended
 from captum_amortized.diagnostics.compared_methods import compared_method
 from captum_amortized.diagnostics.comparison import Comparison, MethodResult
-from captum_amortized.diagnostics.evaluation_set import EvaluationSet
-from captum_amortized.diagnostics.method_runs import ComparedMethod, CompareOptions
+from captum_amortized.diagnostics.evaluation_set import (
+    ComparedMethod,
+    CompareOptions,
+    EvaluationSet,
+    Run,
+)
 from captum_amortized.errors import check_choice, check_count
 from captum_amortized.metrics import (
     aopc_comprehensiveness,
     aopc_sufficiency,
+    auprc,
     comprehensiveness,
     lds,
     post_hoc_accuracy,
     sufficiency,
+    token_f1,
 )
-from captum_amortized.metrics.curves import FOUR_SHARES
+from captum_amortized.metrics.faithfulness import FOUR_SHARES
 from captum_amortized.models.registry import wrap_model
-from captum_amortized.training.randomness import random_state, seeded
+from captum_amortized.training.plan import random_state, seeded
 
 Metric = Callable[..., Tensor]
 
@@ -44,6 +56,8 @@ def compare(
     tokenizer: Any = None,
     training: Any = None,
     metrics: Sequence[Metric] | Mapping[str, Metric] | None = None,
+    rationales: Sequence[Any] | None = None,
+    labels: Target = None,
     k: int | float = 0.2,
     queries: int | None = None,
     seeds: int | Iterable[int] = 1,
@@ -63,17 +77,20 @@ def compare(
     the same way for all of them.
 
     Args:
-        model: Anything that an explainer's constructor takes.
+        model: Anything that an explainer's constructor takes. It may be ``None`` if all the
+            methods are classifiers that explain themselves.
         inputs: The inputs to explain, in any form that ``fit`` takes. A few hundred are enough.
         explainers: The methods, as a list or as a dict by name. Each is one of these:
 
             - one of this package's explainers, or its class;
+            - a classifier that explains itself, which is measured on its own predictions;
             - a Captum class or instance, or a function from a forward function to an instance;
             - ``"random"`` or ``"word list"``, which a useful method should beat, or ``"beam
               search"``, which shows the comprehensiveness that can be reached;
             - attributions of ``inputs``, or a list of their ``Explanation`` objects;
             - a pair of one of those and a dict of keywords, as in ``(Lime, {"n_samples": 50})``.
-              The keywords go to a Captum method's ``attribute``, or to an explainer's ``fit``.
+              The keywords go to a Captum method's ``attribute``, or to an explainer's constructor
+              and ``fit``. In a list, variants are named by what differs: ``"L2X(k=3)"``.
         tokenizer: The tokenizer of a Hugging Face model.
         training: Separate inputs on which to fit the word list and any unfitted explainers.
         metrics: Functions like :func:`~captum_amortized.metrics.comprehensiveness`. The default is
@@ -81,6 +98,10 @@ def compare(
             over the top 5, 10, 20 and 50%, named ``"mean_comprehensiveness"`` and
             ``"mean_sufficiency"``; and :func:`~captum_amortized.metrics.lds`. They take about 11
             queries per input and method, and 32 per input that all the methods share.
+        rationales: For each input, the features that people marked: a 0 or 1 for each feature, or
+            ``(start, end)`` spans of a text's characters. They add the metrics ``"token_f1"``, of
+            the top ``k``, and ``"auprc"``.
+        labels: Each input's true class, which adds the metric ``"accuracy"``.
         k: The count or share of top features, for the metrics that take a single ``k``.
         queries: A budget of model calls per input, the same for every method. It sets Captum's
             ``n_samples`` or ``n_steps``, and a fit may spend the total for all inputs. By default
@@ -115,30 +136,71 @@ def compare(
     if not isinstance(explainers, list | tuple | Mapping) or not explainers:
         raise TypeError(f"explainers must be a non-empty list or dict; got {explainers!r:.60}.")
     args = CaptumArgs(baselines, feature_mask, additional_forward_args)
-    with seeded(0):
-        sample, inputs = peek(inputs) if training is None else (training, inputs)
-        data = EvaluationSet(
-            wrap_model(model, tokenizer, sample),
+    sample, inputs = peek(inputs) if training is None else (training, inputs)
+    inputs = rereadable(inputs)
+
+    def data_for(explained: Any) -> EvaluationSet:
+        return EvaluationSet(
+            wrap_model(explained, tokenizer if explained is model else None, sample),
             inputs,
             args,
             target=target,
-            output=output,
+            output=output if explained is model else None,
             feature_names=feature_names,
             max_examples_per_batch=max_examples_per_batch,
         )
-        if metrics is None:
-            metrics = _default_metrics(has_classes=not data.runner.outputs.is_regression)
-        named_metrics = _named(metrics, partial(_with_k, k=options.k), _metric_name)
-        methods = _named(explainers, lambda x: compared_method(x, data, options), lambda x: x.name)
+
+    with seeded(0):
+        data = None if model is None else data_for(model)
+        with_k = partial(_with_k, k=options.k)
+        given = None if metrics is None else _named(metrics, with_k, _metric_names)
+        prepare = partial(compared_method, data=data, options=options, data_for=data_for)
+        methods = _named(explainers, prepare, _variant_names)
     check_choice("reference", reference, (None, *methods))
-    results = {
-        name: _run_and_measure(each, data, named_metrics, seeds) for name, each in methods.items()
-    }
+    truth = _Truth(rationales, labels, options.k)
+    if data is not None:
+        truth.measure(data, data.features.valid.float())  # To find errors before any long run.
+    results = {}
+    for name, method in methods.items():
+        runs = _runs(method, seeds)
+        sets = [cast(EvaluationSet, run.own_data or data) for run in runs]
+        if given is None:
+            usual = _default_metrics(has_classes=not sets[0].runner.outputs.is_regression)
+            given = _named(usual, with_k, _metric_names)
+        results[name] = MethodResult(runs, sets, _values(runs, sets, given, truth))
     directions = {
         name: getattr(_unwrapped(metric), "higher_is_better", None)
-        for name, metric in named_metrics.items()
+        for name, metric in (given or {}).items()
     }
-    return Comparison(data, results, directions, options.k, reference or next(iter(results)))
+    first = next(iter(results))
+    directions |= {name: True for name in results[first].values if name not in directions}
+    return Comparison(results, directions, options.k, reference or first)
+
+
+class _Truth(NamedTuple):
+    """What people have said about the inputs."""
+
+    rationales: Sequence[Any] | None
+    labels: Target
+    k: int | float
+
+    def measure(self, data: EvaluationSet, scores: Tensor) -> dict[str, Tensor]:
+        """Return each input's agreement with it."""
+        found, outputs, valid = {}, data.runner.outputs, data.features.valid
+        if self.rationales is not None:
+            scores, marks = outputs.importance(scores), data.marks(self.rationales)
+            tops, ranks = (
+                [row[own] for row, own in zip(x, valid, strict=True)]
+                for x in (top_features(scores, valid, count_for(self.k, valid)), scores)
+            )
+            pairs = zip(tops, marks, strict=True)
+            found["token_f1"] = torch.tensor([token_f1([x], [y]).f1 for x, y in pairs])
+            found["auprc"] = auprc(ranks, marks)
+        if (labels := resolve_target(self.labels, len(valid), outputs, "labels")) is not None:
+            if not outputs.is_exclusive:
+                raise ValueError(f"labels need competing classes, not {outputs.describe()}.")
+            found["accuracy"] = data.logits.argmax(dim=1).cpu() == labels
+        return found
 
 
 def _default_metrics(*, has_classes: bool) -> dict[str, Metric]:
@@ -150,9 +212,7 @@ def _default_metrics(*, has_classes: bool) -> dict[str, Metric]:
     }
 
 
-def _run_and_measure(
-    method: ComparedMethod, data: EvaluationSet, metrics: dict[str, Metric], seeds: list[int]
-) -> MethodResult:
+def _runs(method: ComparedMethod, seeds: list[int]) -> list[Run]:
     runs = []
     for seed in seeds:
         with seeded(seed):
@@ -160,17 +220,25 @@ def _run_and_measure(
             runs.append(method.run(seed))
             if random_state() == before:
                 break  # The method is deterministic, so other seeds would repeat this run.
-    values = {}
+    return runs
+
+
+def _values(
+    runs: list[Run], sets: list[EvaluationSet], metrics: dict[str, Metric], truth: _Truth
+) -> dict[str, np.ndarray]:
+    """Return each metric's ``(runs, N)`` values."""
+    pairs, values = [(data, run.scores) for data, run in zip(sets, runs, strict=True)], {}
     for name, metric in metrics.items():
         with seeded(0):
-            per_run = [_measure(metric, data, run.scores) for run in runs]
-        if per_run[0].shape != (len(data.features),):
+            values[name] = per_run = [_measure(metric, *pair) for pair in pairs]
+        if per_run[0].shape != (len(sets[0].features),):
             raise ValueError(
                 f"The metric {name} must return one value per input; got shape "
                 f"{tuple(per_run[0].shape)}. For curves, use the result's curves()."
             )
-        values[name] = torch.stack(per_run).detach().cpu().double().numpy()
-    return MethodResult(runs, values)
+    agreement = [truth.measure(*pair) for pair in pairs]
+    values |= {name: [x[name] for x in agreement] for name in agreement[0]}
+    return {name: torch.stack(x).detach().cpu().double().numpy() for name, x in values.items()}
 
 
 def _measure(metric: Metric, data: EvaluationSet, scores: Tensor) -> Tensor:
@@ -190,15 +258,35 @@ def _seeds(seeds: int | Iterable[int]) -> list[int]:
     raise ValueError("seeds must hold at least one seed.")
 
 
-def _named(items: Any, make: Callable[[Any], Any], name: Callable[[Any], str]) -> dict[str, Any]:
+def _named(
+    items: Any, make: Callable[[Any], Any], names: Callable[[list[Any]], Iterable[str]]
+) -> dict[str, Any]:
     """Apply ``make`` to each item. A dict keeps its keys; repeated names get a number."""
     if isinstance(items, Mapping):
         return {str(key): make(item) for key, item in items.items()}
+    values = [make(item) for item in ([items] if callable(items) else items)]
     named, seen = {}, Counter[str]()
-    for value in map(make, [items] if callable(items) else items):
-        seen[title := name(value)] += 1
+    for title, value in zip(names(values), values, strict=True):
+        seen[title] += 1
         named[title if seen[title] == 1 else f"{title} {seen[title]}"] = value
     return named
+
+
+def _variant_names(methods: list[ComparedMethod]) -> Iterator[str]:
+    """Yield each method's name, with the plain settings that another of that name lacks."""
+    for method in methods:
+        others = [x.settings for x in methods if x.name == method.name]
+        own = [
+            f"{name}={value!r}"
+            for name, value in method.settings.items()
+            if isinstance(value, str | float | int | None)
+            and any(name not in x or repr(x[name]) != repr(value) for x in others)
+        ]
+        yield f"{method.name}({', '.join(own)})" if own else method.name
+
+
+def _metric_names(metrics: list[Metric]) -> Iterator[str]:
+    return map(_metric_name, metrics)
 
 
 def _with_k(metric: Metric, k: int | float) -> Metric:

@@ -1,13 +1,19 @@
-"""The result of ``summarize``, as tables and a plot."""
+"""The result of ``summarize``, and reading the explanations that it sums up."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields
+from math import isfinite
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from captum_amortized.diagnostics import plots
-from captum_amortized.display.tables import Cells, html_table, printable, text_table
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.display.layout import Cells, text_table
+from captum_amortized.display.markup import fragment
 from captum_amortized.errors import check_count
+from captum_amortized.files.access import TextFile, detect_encoding, json_items, printable
 from captum_amortized.text.encoding import Text, text_parts
 
 if TYPE_CHECKING:
@@ -19,6 +25,9 @@ CONFIDENCE = 0.95
 
 _N_SHOWN = 10
 _TERMINAL_EXCERPT, _HTML_EXCERPT = 48, 120
+
+#: Explanations or their dicts, or the path of a file of such dicts: JSON Lines or a JSON array.
+Explanations = Iterable[Explanation | Mapping[str, Any]] | str | PathLike[str]
 
 
 class Driver(NamedTuple):
@@ -69,6 +78,14 @@ class Effect(NamedTuple):
     examples: tuple[Text, ...]
 
 
+class DocumentUse(NamedTuple):
+    """In how many inputs a document was given, cited as support, and contradicted by the answer."""
+
+    given: int
+    cited: int
+    contradicted: int
+
+
 @dataclass(frozen=True, repr=False)
 class Summary:
     """The result of :func:`summarize`. Print it, or display it in a notebook.
@@ -77,11 +94,14 @@ class Summary:
         classes: For each class, the group of inputs that were explained for that class.
         mistakes: For each class, the group of inputs that were wrongly predicted as that class.
         effects: For each chosen word, its :class:`~.Effect` on each class.
+        documents: For a language model's answers, the :class:`~.DocumentUse` of each document under
+            its name, the most cited first.
     """
 
     classes: dict[str, Group]
     mistakes: dict[str, Group]
     effects: dict[str, dict[str, Effect]] = field(default_factory=dict)
+    documents: dict[str, DocumentUse] = field(default_factory=dict)
 
     def to_frame(self) -> "pandas.DataFrame":
         """Return a data frame with a row for each driver of each group."""
@@ -117,13 +137,14 @@ class Summary:
         )
 
     def _repr_html_(self) -> str:
-        return "".join(html_table(*table) for table in self._tables(_HTML_EXCERPT))
+        return "".join(fragment("table", *x) for x in self._tables(_HTML_EXCERPT))
 
     def _groups(self) -> Iterator[tuple[str, bool, Group]]:
         for is_wrong, groups in ((False, self.classes), (True, self.mistakes)):
             yield from ((label, is_wrong, group) for label, group in groups.items())
 
     def _tables(self, length: int) -> Iterator["Table"]:
+        yield from documents_tables(self.documents)
         if self.effects:
             yield effects_table(self.effects, length)
         yield from (drivers_table(*group, length) for group in self._groups())
@@ -144,6 +165,20 @@ def drivers_table(label: str, is_wrong: bool, group: Group, length: int) -> Tabl
         example = _excerpt(x.feature, x, length)
         cells.append([x.feature, f"{x.share:.1%}", f"{x.on_top:,}", f"{x.present:,}", example])
     return Table(_title(label, is_wrong, group), cells, (0, 4))
+
+
+def documents_tables(documents: Mapping[str, DocumentUse], most: int = _N_SHOWN) -> list[Table]:
+    """Return the documents that answers cite most, and those given most and never used."""
+    tables = []
+    for title, is_used in (("Documents that answers rely on", True), ("Never used", False)):
+        own = [
+            (name, x) for name, x in documents.items() if (x.cited + x.contradicted > 0) == is_used
+        ]
+        cells = [[name, *(f"{count:,}" for count in x)] for name, x in own[:most]]
+        count = f"{most} of {len(own):,}" if len(own) > most else len(own)
+        header = ["document", *(f"times {name}" for name in DocumentUse._fields)]
+        tables += [Table(f"{title}: {count}", [header, *cells], (0,))] * bool(own)
+    return tables
 
 
 def effects_table(effects: dict[str, dict[str, Effect]], length: int) -> Table:
@@ -173,3 +208,40 @@ def _excerpt(feature: str, source: Driver | Effect, length: int) -> str:
     found = re.search(rf"(?<!\w){word}(?!\w)", text, re.I) or re.search(word, text, re.I)
     start = max(min((found.start() if found else 0) - length // 3, len(text) - length), 0)
     return "…" * (start > 0) + text[start : start + length] + "…" * (start + length < len(text))
+
+
+def read_explanations(source: Explanations) -> Iterator[Explanation]:
+    """Yield the explanations one at a time. An error names the item or the line that is wrong."""
+    if isinstance(source, str | PathLike):
+        return _from_file(Path(source))
+    if isinstance(source, Explanation | Mapping) or not isinstance(source, Iterable):
+        raise TypeError(f"Expected several explanations, or a file; got {type(source).__name__}.")
+    return (_checked(item, f"Item {i}") for i, item in enumerate(source))
+
+
+def _from_file(path: Path) -> Iterator[Explanation]:
+    lines = TextFile(path, str(path), detect_encoding(path), advice="Save it as UTF-8.")
+    return (_checked(item, place) for place, item in json_items(lines, lines.name))
+
+
+def _fields_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keys that are not fields of ``Explanation``, such as an id that the user added."""
+    names = [field.name for field in fields(Explanation)] + ["documents"] * ("origins" in values)
+    return {name: values[name] for name in names if name in values}
+
+
+def _checked(item: object, place: str) -> Explanation:
+    if not isinstance(item, Explanation | Mapping):
+        raise TypeError(f"{place} must be an Explanation or its dict; got {item!r:.60}.")
+    try:
+        found = item if isinstance(item, Explanation) else Explanation.from_dict(_fields_of(item))
+        has_scores = not isinstance(found.features, str) and len(found.features) == len(
+            found.scores
+        )
+        names = (*found.features, found.label, found.predicted_label or "")
+        numbers = (*found.scores, *(found.probabilities or ()), found.probability or 0)
+        if has_scores and all(isinstance(x, str) for x in names) and all(map(isfinite, numbers)):
+            return found
+    except TypeError as error:
+        raise ValueError(f"{place} is not an explanation: {error}.") from None
+    raise ValueError(f"{place} must have a finite score for each feature, and strings for names.")

@@ -1,42 +1,31 @@
-"""A language model's answer: the scores for a span of it, and its sentences' citations."""
+"""A language model's answer: the scores for a span of it, and its lines in a display."""
 
-import math
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import groupby
 from operator import index
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from captum_amortized.display.layout import Piece, scored_pieces, text_lines
-from captum_amortized.text.spans import Span, sentence_spans
+from captum_amortized.display.citations import (
+    CONFLICT,
+    NO_SOURCE,
+    VERDICTS,
+    Citation,
+    citations,
+    tokens_in,
+)
+from captum_amortized.display.layout import Piece, scored_pieces
+from captum_amortized.files.prompts import Document, Origin
+from captum_amortized.text.spans import thought_end
 
 if TYPE_CHECKING:
     from captum_amortized.display.explanation import Explanation
 
-# The context supports a sentence if it makes it at least twice as likely.
-_SMALLEST_GAIN = math.log(2)
-# A feature is cited if it has this share of the top feature's score.
-_SMALLEST_SHARE, _MOST_SOURCES = 0.25, 3
-
-
-@dataclass(frozen=True)
-class Citation:
-    """One sentence of an answer, and the parts of the context that led to it.
-
-    Attributes:
-        text: The sentence.
-        span: Its ``(start, end)`` characters in the answer.
-        sources: The indices of up to three features, strongest first; none if it is unsupported.
-        gain: Its log-probability with the context minus that without any, both from the model.
-        is_supported: Whether the context makes it at least twice as likely.
-    """
-
-    text: str
-    span: Span
-    sources: tuple[int, ...]
-    gain: float
-    is_supported: bool
+_NOTES = {CONFLICT: "[conflict]", NO_SOURCE: "[no source]"}
+_LONGEST_NAME = 60
 
 
 def for_answer(explanation: "Explanation", start: int, end: int) -> "Explanation":
@@ -52,7 +41,7 @@ def for_answer(explanation: "Explanation", start: int, end: int) -> "Explanation
             f"start and end must mark some of the answer's {len(answer)} characters; "
             f"got {start} and {end}."
         )
-    if not (tokens := _tokens_in(offsets, (start, end))):
+    if not (tokens := np.flatnonzero(tokens_in(offsets, (start, end))).tolist()):
         raise ValueError(f"{answer[start:end]!r} holds none of the answer's tokens.")
     first, last = min(offsets[i][0] for i in tokens), max(offsets[i][1] for i in tokens)
     first += len(answer[first:start]) - len(answer[first:start].lstrip())
@@ -70,68 +59,91 @@ def for_answer(explanation: "Explanation", start: int, end: int) -> "Explanation
         interactions=None,
         confidence=None,
         check=None,
+        confirmed=None,
     )
 
 
-def citations(explanation: "Explanation") -> list[Citation]:
-    """Return a citation for each sentence. Without token scores, there is one for the whole."""
-    answer, offsets, gains = explanation.answer, explanation.answer_offsets, explanation.token_gains
-    if not answer or offsets is None or gains is None:
-        return []
-    by_token, found = explanation.token_scores, []
-    for span in [(0, len(answer))] if by_token is None else sentence_spans(answer):
-        if not (tokens := _tokens_in(offsets, span)):
-            continue
-        scores = np.sum([by_token[i] for i in tokens] if by_token else [explanation.scores], axis=0)
-        gain = sum(gains[i] for i in tokens)
-        is_supported = gain >= _SMALLEST_GAIN
-        ranked = np.argsort(-scores, kind="stable")[: _MOST_SOURCES * is_supported].tolist()
-        sources = tuple(i for i in ranked if scores[i] > max(_SMALLEST_SHARE * scores.max(), 0))
-        found.append(Citation(answer[slice(*span)], span, sources, gain, is_supported))
-    return found
-
-
-def question_lines(explanation: "Explanation") -> list[list[Piece]]:
-    """Return a line for the question, if there is one."""
-    question = explanation.question
-    return [[Piece("Question: ", marks=("label",)), Piece(question)]] if question else []
-
-
-def answer_lines(explanation: "Explanation", context: str) -> list[list[Piece]]:
-    """Return the answer with numbered citations, and the shaded context with those numbers."""
-    answer, cited = explanation.answer or "", citations(explanation)
+def prompt_lines(explanation: "Explanation") -> list[list[Piece]]:
+    """Return the question, any answer with its citations, and each shaded part of the context."""
+    cited, question = citations(explanation), explanation.question
     order = dict.fromkeys(source for citation in cited for source in citation.sources)
-    marks = {source: f"[{number}]" for number, source in enumerate(order, start=1)}
-    written, position = [Piece("Answer: ", marks=("label",))], 0
-    for citation in cited:
-        written.append(Piece(answer[position : (position := citation.span[1])]))
-        if not citation.is_supported:
-            written.append(Piece(" [unsupported]", marks=("unsupported",)))
-        elif citation.sources:
-            numbers = "".join(map(marks.__getitem__, citation.sources))
-            written.append(Piece(f" {numbers}", marks=("citation",)))
-    written.append(Piece(answer[position:]) if answer else Piece("(empty)", marks=("label",)))
+    numbers = {source: f"[{number}]" for number, source in enumerate(order, start=1)}
+    lines = [[_label("Question"), Piece(question)]] if question else []
+    if explanation.answer is not None:
+        lines.append(list(_answer_line(explanation, cited, numbers)))
+    return lines + list(_context_lines(explanation, numbers))
 
-    pieces, spans = [], []
-    shaded = scored_pieces(explanation.features, explanation.scores)
-    checked = explanation.check.features if explanation.check else ()
-    for i, (piece, span) in enumerate(zip(shaded, explanation.offsets or (), strict=True)):
-        if i in marks:
-            pieces.append(Piece(f"{marks[i]} ", marks=("citation",)))
-            spans.append((span[0], span[0]))
-        pieces.append(piece._replace(marks=("checked",) * (i in checked)))
-        spans.append(span)
-    [read] = text_lines(context, pieces, spans, None)
-    return [written, [Piece("Context: ", marks=("label",)), *read]]
+
+def document_name(document: Document) -> str:
+    """Return a document's title and id. One with neither is named by its first words."""
+    if document.title and document.id:
+        return f"{document.title} ({document.id})"
+    start = " ".join(document.text[: 2 * _LONGEST_NAME].split())
+    shortened = start if len(start) <= _LONGEST_NAME else f"{start[: _LONGEST_NAME - 1]}…"
+    return document.title or document.id or shortened
 
 
 def support_findings(explanation: "Explanation") -> Iterator[str]:
-    """Yield a line if the context does not support some of the answer."""
-    if count := sum(not citation.is_supported for citation in citations(explanation)):
-        subject = "One sentence of the answer is" if count == 1 else f"{count} sentences are"
-        yield f"{subject} unsupported: at least half as likely with no context."
+    """Yield a line for each verdict on the answer's claims other than support."""
+    counts = Counter(citation.verdict for citation in citations(explanation))
+    for verdict, state in ((CONFLICT, "in conflict"), (NO_SOURCE, "without a source")):
+        if count := counts[verdict]:
+            subject = "One claim is" if count == 1 else f"{count} claims are"
+            yield f"{subject} {state}: {VERDICTS[verdict]}."
 
 
-def _tokens_in(offsets: tuple[Span, ...], span: Span) -> list[int]:
-    """Return the tokens that overlap a span. One with no characters belongs to the next one."""
-    return [i for i, (a, b) in enumerate(offsets) if a < span[1] and span[0] < max(b, a + 1)]
+def _label(name: str) -> Piece:
+    return Piece(f"{name}: ", marks=("label",))
+
+
+def _answer_line(
+    explanation: "Explanation", cited: list[Citation], numbers: dict[int, str]
+) -> Iterator[Piece]:
+    answer, linked = explanation.answer or "", set[int]()
+    yield _label("Answer, generated" if explanation.is_generated else "Answer")
+    yield Piece(answer[: (position := thought_end(answer))], marks=("faint",))
+    for citation in cited:
+        for start, end in citation.conflicts:
+            yield Piece(answer[position:start])
+            yield Piece(answer[start : (position := end)], marks=("conflict",))
+        yield Piece(f"{answer[position : (position := citation.span[1])]} ")
+        if not citation.is_supported:
+            yield Piece(_NOTES[citation.verdict], marks=("verdict",))
+        for source in citation.sources:
+            own = "" if source in linked else f"c{source}"
+            yield Piece(numbers[source], marks=("citation",), link=(own, f"s{source}"))
+            linked.add(source)
+    yield Piece(answer[position:]) if answer else Piece("(empty)", marks=("faint",))
+
+
+def _context_lines(explanation: "Explanation", numbers: dict[int, str]) -> Iterator[list[Piece]]:
+    """Yield a named line for each document or message that has features."""
+    text, offsets = str(explanation.text), explanation.offsets or ()
+    origins = explanation.origins or [Origin(None, None, None, *x) for x in offsets]
+    shaded = scored_pieces(explanation.features, explanation.scores)
+    checked = explanation.check.features if explanation.check else ()
+    parts = groupby(range(len(offsets)), key=lambda i: offsets[i][0] - origins[i].start)
+    n_documents = 0
+    for start, run in parts if offsets else ():
+        origin = origins[(own := list(run))[0]]
+        if (document := origin.document) is not None:
+            n_documents += 1
+            name = document_name(document) if document.title or document.id else ""
+            name, end = name or f"Document {n_documents}", start + len(document.text)
+        elif origin.role is not None:
+            name = origin.role.capitalize()
+            name += "" if origin.message is None else f", message {origin.message + 1}"
+            start, end = offsets[own[0]][0], offsets[own[-1]][1]
+        else:
+            name, end = "Context", offsets[own[-1]][1] if own[-1] + 1 < len(offsets) else len(text)
+        line, position = [_label(name)], start
+        for i in own:
+            line.append(Piece(text[position : offsets[i][0]]))
+            if i in numbers:
+                line += [
+                    Piece(numbers[i], marks=("citation",), link=(f"s{i}", f"c{i}")),
+                    Piece(" "),
+                ]
+            line.append(shaded[i]._replace(marks=("checked",) * (i in checked)))
+            position = offsets[i][1]
+        yield [*line, Piece(text[position:end])]

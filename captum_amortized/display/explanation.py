@@ -7,26 +7,27 @@ from typing import Any
 import torch
 from captum.attr import visualization
 
-from captum_amortized.core.ranking import check_k, count_for
+from captum_amortized.core.features import check_k, count_for
 from captum_amortized.display import answers, layout
-from captum_amortized.display.answers import Citation
-from captum_amortized.display.captions import caption, findings, question
-from captum_amortized.display.check import Check
-from captum_amortized.display.figures import bars_html, heat_map_html
-from captum_amortized.display.markup import captioned_html, lines_html
-from captum_amortized.display.phrases import shaded_text
+from captum_amortized.display.answers import prompt_lines
+from captum_amortized.display.check import Check, caption, findings, question
+from captum_amortized.display.citations import Citation, citations
+from captum_amortized.display.layout import shaded_text
+from captum_amortized.display.markup import bars_html, fragment, heat_map_html
+from captum_amortized.files.packing import digest
+from captum_amortized.files.prompts import Document, Origin
 from captum_amortized.text.encoding import Text
 from captum_amortized.text.spans import Span
 
 _OPTIONAL = (
     *("values", "heat_map", "picture", "focus", "is_score"),
-    *("readout", "interactions", "confidence", "check"),
-    *("question", "answer", "answer_offsets"),
+    *("readout", "interactions", "confidence", "check", "against", "novelty"),
+    *("question", "answer", "answer_offsets", "is_generated", "origins", "confirmed"),
     *("token_scores", "token_log_probabilities", "token_gains"),
 )
 
 #: The fields that only displays use.
-DISPLAY_ONLY = ("meaning", "granularity")
+DISPLAY_ONLY = ("meaning", "granularity", "classes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,15 +65,24 @@ class Explanation:
             for. The effect is how much more one of the two adds with the other than without it.
         confidence: The estimated probability that this explanation passes verification.
         check: With ``verify=True``, the model's outputs with and without the top features.
+        against: The class that the target is contrasted with, if any. Scores are then in log-odds
+            of the one against the other, and a check gives the target's share of the two.
+        novelty: The share of the fit's held-out inputs that lie nearer to its training inputs than
+            this one does. It is 1 for a few percent of usual inputs, and for most of another
+            domain. It is ``None`` unless a fitted explainer reads a classifier's hidden states.
         question: For a language model, the question about the context, which is ``text``.
         answer: The answer whose log-probability is ``value``.
         answer_offsets: The ``(start, end)`` characters of each of its tokens.
+        is_generated: ``True`` if the model wrote the answer here, because the input had none.
+        origins: For a language model, where each feature stands: its ``message``, ``role`` and
+            ``document``, and its ``start`` and ``end`` there.
+        confirmed: With ``verify=True``, for each claim the sources that real queries confirmed.
         token_scores: For each token, a score for each feature. They add up to ``scores``.
         token_log_probabilities: Each token's log-probability.
         token_gains: That log-probability, minus the one that the model gives it with no context.
         meaning: What the method's own score is, to complete "Each feature's score is".
-        granularity: What a text's features are, such as ``"word"`` or ``"sentence"``. Only displays
-            use this field and ``meaning``, and :meth:`to_dict` leaves both out.
+        granularity: What a text's features are, such as ``"word"`` or ``"sentence"``.
+        classes: The names of all the model's classes. :meth:`to_dict` leaves out these last three.
     """
 
     features: tuple[str, ...]
@@ -97,14 +107,20 @@ class Explanation:
     interactions: list[tuple[tuple[int, int], float]] | None = field(default=None, hash=False)
     confidence: float | None = None
     check: Check | None = None
+    against: str | None = None
+    novelty: float | None = None
     question: str | None = None
     answer: str | None = None
     answer_offsets: tuple[Span, ...] | None = field(default=None, repr=False)
+    is_generated: bool | None = None
+    origins: tuple[Origin, ...] | None = field(default=None, repr=False)
+    confirmed: tuple[tuple[int, ...], ...] | None = field(default=None, repr=False)
     token_scores: tuple[tuple[float, ...], ...] | None = field(default=None, repr=False)
     token_log_probabilities: tuple[float, ...] | None = field(default=None, repr=False)
     token_gains: tuple[float, ...] | None = field(default=None, repr=False)
     meaning: str | None = field(default=None, repr=False, compare=False)
     granularity: str | None = field(default=None, repr=False, compare=False)
+    classes: tuple[str, ...] | None = field(default=None, repr=False, compare=False)
 
     def top(self, k: int | float = 5) -> list[tuple[str, float]]:
         """Return the top ``k`` features (a count or a share) by signed score, highest first."""
@@ -119,22 +135,44 @@ class Explanation:
         return answers.for_answer(self, start, end)
 
     def citations(self) -> list[Citation]:
-        """Return each sentence of the answer with its sources, and whether it is supported."""
-        return answers.citations(self)
+        """Return each claim of the answer, with its sources and whether they support it."""
+        return citations(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the fields as JSON values. Those from ``values`` on are omitted if unset."""
+        """Return the fields as JSON values. Those from ``values`` on are omitted if unset.
+
+        Each document stands once in ``"documents"``, and an origin gives its index there.
+        """
         kept = ((k, x) for k, x in vars(self).items() if x is not None or k not in _OPTIONAL)
-        return {name: _nested(value, list) for name, value in kept if name not in DISPLAY_ONLY}
+        values = {name: _nested(value, list) for name, value in kept if name not in DISPLAY_ONLY}
+        if self.interactions is not None:
+            values["interactions"] = [
+                {"features": x, "effect": y} for x, y in values["interactions"]
+            ]
+        if self.origins is not None:
+            known = dict.fromkeys(x.document for x in self.origins if x.document is not None)
+            places = {document: i for i, document in enumerate(known)}
+            values["origins"] = [
+                vars(x) | {"document": x.document and places[x.document]} for x in self.origins
+            ]
+            values["documents"] = [dict(vars(document)) for document in known]
+        return values
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Explanation":
         """Rebuild an explanation from the result of :meth:`to_dict`."""
         fields = _nested(dict(values), tuple)
         if fields.get("interactions") is not None:
-            fields["interactions"] = list(fields["interactions"])
+            pairs = fields["interactions"]
+            fields["interactions"] = [
+                (x["features"], x["effect"]) if isinstance(x, dict) else x for x in pairs
+            ]
         if fields.get("check") is not None:
             fields["check"] = Check(**fields["check"])
+        documents = {i: Document(**x) for i, x in enumerate(fields.pop("documents", ()))}
+        if fields.get("origins") is not None:
+            placed = (x | {"document": documents.get(x["document"])} for x in fields["origins"])
+            fields["origins"] = tuple(Origin(**x) for x in placed)
         return cls(**fields)
 
     def to_html(self) -> str:
@@ -144,10 +182,9 @@ class Explanation:
         elif self.text is None:
             body = bars_html(_listed_features(self))
         else:
-            body = lines_html(lines(self))
-        return captioned_html(
-            caption(self, with_heat_map=True), body, findings(self), question(self)
-        )
+            body = fragment("shaded_lines", lines(self), f"x{digest(self.text, self.answer)[:8]}")
+        title = caption(self, with_heat_map=True)
+        return str(fragment("captioned", title, body, findings(self), question(self)))
 
     def to_captum(self, true_label: object = "") -> visualization.VisualizationDataRecord:
         """Return a record for Captum's ``visualize_text``, with scaled scores and escaped text."""
@@ -178,10 +215,11 @@ def lines(explanation: Explanation) -> list[list[layout.Piece]]:
     """Return a shaded line for each text. Other inputs get one line that lists their features."""
     if explanation.text is None:
         return [layout.listing_line(_listed_features(explanation))]
-    asked = answers.question_lines(explanation)
-    if explanation.answer is not None:
-        return asked + answers.answer_lines(explanation, str(explanation.text))
-    return asked + shaded_text(explanation, explanation.text)
+    has_parts = any(x.role or x.document for x in explanation.origins or ())
+    if explanation.answer is not None or has_parts:
+        return prompt_lines(explanation)
+    asked = [layout.Piece("Question: ", marks=("label",)), layout.Piece(explanation.question or "")]
+    return [asked] * bool(explanation.question) + shaded_text(explanation, explanation.text)
 
 
 def _listed_features(explanation: Explanation) -> list[layout.Piece]:

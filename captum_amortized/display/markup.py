@@ -1,44 +1,37 @@
-"""Shaded text and captions as HTML fragments with inline styles."""
+"""Shaded text, bars, heat maps and overlays as HTML that needs no script and no other file."""
 
-from collections.abc import Iterable
-from html import escape
+import base64
+import io
+import re
+from collections.abc import Sequence
 
-from captum_amortized.display.layout import Piece
+import jinja2
+import numpy as np
+from markupsafe import Markup
+from PIL import Image
+
+from captum_amortized.display.layout import AGAINST_TARGET, FOR_TARGET, Piece
 
 # Shading is translucent and the text keeps the page's colour, so any theme stays readable.
 _STRONGEST_OPACITY = 0.65
 
-#: The CSS of captions.
-SMALL_PRINT = "font-size:0.8em;opacity:0.75"
 #: The CSS of each of a piece's marks.
 MARKS = {
     "joined": "outline:1px solid rgba(128,128,128,0.8)",
     "checked": "text-decoration:underline;text-underline-offset:0.2em",
     "focus": "font-weight:bold",
-    "label": "opacity:0.6",
-    "citation": "font-size:0.8em;font-weight:bold;white-space:nowrap",
-    "unsupported": "font-size:0.8em;font-weight:bold;color:rgb(220,60,70)",
+    "label": "font-size:0.8em;opacity:0.7",
+    "faint": "opacity:0.6",
+    "citation": "font-size:0.75em;font-weight:bold;white-space:nowrap;color:white;padding:0 3px;"
+    "background:rgb(60,90,160);border-radius:8px;text-decoration:none",
+    "verdict": "font-size:0.8em;font-weight:bold;white-space:nowrap;color:rgb(220,60,70)",
+    "conflict": "font-weight:bold;text-decoration:underline wavy rgb(220,60,70)",
 }
 
-
-def captioned_html(caption: str, body: str, findings: Iterable[str], footnote: str) -> str:
-    """Put a caption above some HTML, and findings and a footnote below it."""
-    below = "".join(f'<div style="font-size:0.9em">{escape(line)}</div>' for line in findings)
-    # The CSS classes stop notebooks from reading ``$`` as maths.
-    return (
-        '<div class="captum-amortized tex2jax_ignore mathjax_ignore" style="margin:0.8em 0">'
-        f'<div style="{SMALL_PRINT}">{escape(caption)}</div>{body}{below}'
-        f'<div style="{SMALL_PRINT}">{escape(footnote)}</div></div>'
-    )
-
-
-def lines_html(lines: Iterable[Iterable[Piece]]) -> str:
-    """Return lines of text in which each feature is shaded by its score."""
-    return "".join(
-        f'<div dir="auto" style="white-space:pre-wrap;overflow-wrap:anywhere;line-height:1.8">'
-        f"{''.join(map(_piece_html, line))}</div>"
-        for line in lines
-    )
+_BAR_WIDTH = 240
+_WIDEST_MAP, _CELL = 640, 16
+_STRONGEST_OVERLAY = 0.8
+_IMAGE_DATA = re.compile(r"data:image/(png|jpeg);base64,[A-Za-z0-9+/=]+")
 
 
 def shade(colour: tuple[int, int, int], strength: float) -> str:
@@ -47,13 +40,45 @@ def shade(colour: tuple[int, int, int], strength: float) -> str:
     return f"rgba({red},{green},{blue},{strength * _STRONGEST_OPACITY:.2f})"
 
 
-def _piece_html(piece: Piece) -> str:
-    marks = "".join(f";{MARKS[name]}" for name in piece.marks)
-    if piece.score is None:
-        text = escape(piece.text)
-        return f'<span style="{marks[1:]}">{text}</span>' if marks else text
-    colour = shade(piece.colour, piece.strength)
-    return (
-        f'<span title="{piece.score:.3g}" style="background:{colour};border-radius:3px;'
-        f'padding:2px 1px{marks}">{escape(piece.text)}</span>'
-    )
+#: The templates. Every value that they are given is escaped.
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__),
+    autoescape=True,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    undefined=jinja2.StrictUndefined,
+)
+TEMPLATES.globals.update(shade=shade, marks=MARKS)
+
+
+def fragment(name: str, *arguments: object) -> Markup:
+    """Return the HTML that a macro of ``parts.html`` makes."""
+    return Markup(getattr(TEMPLATES.get_template("parts.html").module, name)(*arguments))
+
+
+def bars_html(pieces: Sequence[Piece]) -> str:
+    """Return a bar for each feature, pointing right for a positive score and left otherwise."""
+    signed = [-x.strength if (x.score or 0) < 0 else x.strength for x in pieces]
+    low, high = min([0, *signed]), max([0, *signed])
+    unit = _BAR_WIDTH / (high - low or 1)
+    ends = [sorted((-low * unit, (x - low) * unit)) for x in signed]
+    return fragment("bars", [(x, *y) for x, y in zip(pieces, ends, strict=True)], _BAR_WIDTH)
+
+
+def heat_map_html(heat_map: Sequence[Sequence[float]], picture: str | None) -> str:
+    """Return the picture beside a grey copy shaded by the scores, or else a plain heat map."""
+    scores = np.array(heat_map, dtype=float)
+    largest = float(np.abs(scores).max())
+    if picture is not None and _IMAGE_DATA.fullmatch(picture):
+        return fragment("overlay", _shading(scores, _STRONGEST_OVERLAY), largest, picture)
+    size = min(_CELL * scores.shape[1], _WIDEST_MAP), min(_CELL * len(scores), _WIDEST_MAP / 2)
+    return fragment("heat_map", _shading(scores, 1), largest, *size)
+
+
+def _shading(scores: np.ndarray, strongest: float) -> str:
+    """Return the data URL of a translucent PNG with one pixel for each score."""
+    colours = np.where(scores[..., None] < 0, AGAINST_TARGET, FOR_TARGET)
+    opacities = 255 * strongest * np.abs(scores) / (np.abs(scores).max() or 1)
+    pixels = np.dstack([colours, opacities]).round().astype(np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "png")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -1,87 +1,105 @@
-"""A self-contained HTML page, written as a stream so that it can hold thousands of texts."""
+"""Showing many explanations: as a self-contained HTML page, or as text for a terminal."""
 
 import base64
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from html import escape
+from collections.abc import Iterator
 from importlib.resources import files
+from itertools import groupby
+from typing import Any, NamedTuple
 
-from captum_amortized.display import articles
-from captum_amortized.display.articles import Article
-from captum_amortized.display.captions import legend
-from captum_amortized.display.explanation import Explanation
+from captum_amortized.display.check import caption, findings
+from captum_amortized.display.explanation import Explanation, lines
+from captum_amortized.display.layout import AGAINST_TARGET, FOR_TARGET, Piece
+from captum_amortized.display.markup import TEMPLATES
+from captum_amortized.files.access import printable
 
-#: The heading above an explainer's report.
-TRUST = "Can the explanations be trusted?"
-
-_POLICY = "default-src 'none'; form-action 'none'; style-src 'unsafe-inline'"
-_STYLE = (files(__package__) / "page.css").read_text(encoding="utf-8") + articles.STYLE
+_N_LEVELS = 10
+_SIGNS = {FOR_TARGET: "p", AGAINST_TARGET: "n"}
 
 
-def document(title: str, *parts: str | Iterable[str], script: str = "") -> Iterator[str]:
-    """Yield a page of HTML ``parts`` that follows the reader's theme.
+#: Plain text; text with its CSS classes and its score; or a link with its id and its target.
+_Part = str | tuple[str, ...]
+TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": (",", ":")}
+TEMPLATES.filters.update(
+    {
+        "count": "{:,}".format,
+        "figure": "{:z.2f}".format,
+        "anchor": lambda text: "-".join(re.findall(r"\w+", text.lower())),
+        "sha256": lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
+    }
+)
 
-    Its security policy lets it fetch nothing, and run no code except ``script``.
+
+class Article(NamedTuple):
+    """What a page shows for one text. ``filters.js`` reads the fields in this order.
+
+    Attributes:
+        header: The text's number, its caption and any notes.
+        lines: The label and the parts of each text, such as those of a pair or a chat.
+        footers: The lines below the text.
+        is_flagged: Whether to draw attention to it, as to a mistake.
     """
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    policy = f"{_POLICY}; script-src 'sha256-{digest}'" if script else _POLICY
-    yield (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
-        f"<title>{escape(title)}</title>\n<style>{_STYLE}</style>\n<h1>{escape(title)}</h1>\n"
-    )
-    for part in parts:
-        yield from [part] if isinstance(part, str) else part
-    if script:
-        yield f"<script>{script}</script>\n"
-    yield "</html>\n"
+
+    header: list[str]
+    lines: list[tuple[str, list[_Part]]]
+    footers: list[str]
+    is_flagged: bool
+
+    @classmethod
+    def of(
+        cls, number: int, explanation: Explanation, *notes: str, is_flagged: bool = False
+    ) -> "Article":
+        """Return the article for an explanation. Empty notes are left out."""
+        header = [f"{number:,}", caption(explanation), *filter(None, notes)]
+        parts = [_labelled(line, f"t{number}") for line in lines(explanation)]
+        return cls(header, parts, list(findings(explanation)), is_flagged)
 
 
-def contents(headings: Iterable[str]) -> str:
-    """Return a row of links to the page's headings."""
-    links = (f'<a href="#{_anchor(text)}">{escape(text)}</a>' for text in headings)
-    return f"<nav>{''.join(links)}</nav>\n"
+def _labelled(line: list[Piece], prefix: str) -> tuple[str, list[_Part]]:
+    """Return a line's label and parts. Gaps and words too faint to shade are joined into runs."""
+    label = line.pop(0).text if line and "label" in line[0].marks else ""
+    parts: list[_Part] = []
+    for classes, pieces in groupby((x for x in line if x.text), _classes):
+        if not classes:
+            parts.append("".join(x.text for x in pieces))
+        for x in pieces if classes else ():
+            rest = [y and prefix + y for y in x.link or ()] or [f"{x.score:.3g}" if x.score else ""]
+            parts.append((x.text, classes, *rest))
+    return label, parts
 
 
-def heading(text: str) -> str:
-    """Return a section heading."""
-    return f'<h2 id="{_anchor(text)}">{escape(text)}</h2>\n'
+def _classes(piece: Piece) -> str:
+    level = round(piece.strength * _N_LEVELS)
+    return " ".join([f"{_SIGNS[piece.colour]}{level}", *piece.marks] if level else piece.marks)
 
 
-def paragraph(text: str) -> str:
-    """Return a paragraph of escaped text."""
-    return f"<p>{escape(text)}</p>\n"
-
-
-def preformatted(text: str) -> str:
-    """Return escaped text that keeps its columns, such as a printed report."""
-    return f"<pre>{escape(text)}</pre>\n"
-
-
-def collapsed(title: str, html: str) -> str:
-    """Return HTML that is hidden until the reader clicks its title."""
-    return f"<details><summary>{escape(title)}</summary>{html}</details>\n"
-
-
-def trust(report: str) -> str:
-    """Return a section that shows an explainer's printed report."""
-    return (
-        heading(TRUST)
-        + paragraph(
-            "To test the explanations, the model was run with only the top features, and again "
-            "without them."
-        )
-        + preformatted(report)
+def document(template: str, title: str, *, script: str = "", **values: Any) -> Iterator[str]:
+    """Yield the parts of a page, which may hold thousands of texts. ``script`` names a file."""
+    code = script and (files(__package__) / "templates" / script).read_text(encoding="utf-8")
+    return TEMPLATES.get_template(template).generate(
+        title=title, script=code, signs=_SIGNS, n_levels=_N_LEVELS, **values
     )
 
 
-def explanations(shown: Sequence[Explanation]) -> Iterator[str]:
-    """Yield a few explanations of texts, below a paragraph on how to read them."""
-    yield paragraph(legend(shown[0]))
-    yield from (Article.of(number, x).to_html() for number, x in enumerate(shown, start=1))
+def explanation_ansi(explanation: Explanation, *, colour: bool = True) -> str:
+    """Return the caption, the shaded text and any findings.
+
+    Without ``colour``, top features get brackets. The line that says what the scores mean is the
+    same for a whole list, so the caller prints it once.
+    """
+    body = ("".join(_piece_ansi(piece, colour) for piece in line) for line in lines(explanation))
+    below = (f"  {line}" for line in (*body, *map(printable, findings(explanation))))
+    return "\n".join([printable(caption(explanation)), *below])
 
 
-def _anchor(text: str) -> str:
-    return "-".join(re.findall(r"\w+", text.lower()))
+def _piece_ansi(piece: Piece, colour: bool) -> str:
+    text = printable(piece.text)
+    if not colour:
+        return f"[{text}]" if piece.strength >= 0.5 and (piece.score or 0) > 0 else text
+    if "focus" in piece.marks:
+        return f"\x1b[1m{text}\x1b[0m"
+    if piece.strength < 0.15:
+        return text
+    red, green, blue = (round(255 + (x - 255) * piece.strength * 0.8) for x in piece.colour)
+    return f"\x1b[38;2;0;0;0;48;2;{red};{green};{blue}m{text}\x1b[0m"

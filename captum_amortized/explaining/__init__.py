@@ -1,1 +1,1 @@
-"""Using a fitted explainer: streams of inputs, long texts, and refinement with real queries."""
+"""From a first estimate of the scores to explanations: refinement, read-outs and checks."""

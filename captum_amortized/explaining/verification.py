@@ -1,14 +1,17 @@
-"""Asking the model about one explanation: without its top features, and with them alone."""
+"""Asking the model whether explanations hold: their top features, and an answer's sources."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from captum_amortized.core.batch import Scored
 from captum_amortized.core.features import Features
-from captum_amortized.core.ranking import count_for, top_features
 from captum_amortized.core.runner import QueryRunner
-from captum_amortized.core.scoring import Scored
 from captum_amortized.display.check import Check
-from captum_amortized.report.verdict import margins, passes, target_log_odds
+from captum_amortized.display.citations import SMALLEST_GAIN, claims
+from captum_amortized.display.explanation import Explanation
+from captum_amortized.report.evaluation import evaluate_top_k
 
 
 def verify(
@@ -17,10 +20,8 @@ def verify(
     """Return a check of each example's top ``k`` features, for two queries each."""
     assert scored.logits is not None
     outputs, valid = runner.outputs, features.valid
-    top = top_features(outputs.importance(scored.scores), valid, count_for(k, valid))
-    answers = (scored.logits, runner.predict(features, ~top), runner.predict(features, top))
-    log_odds = [target_log_odds(outputs, logits, targets) for logits in answers]
-    passed = passes(margins(outputs, targets, *log_odds)).tolist()
+    result = evaluate_top_k(runner, features, scored.logits, scored.scores, k, targets)
+    top, log_odds, passed = result.top, result.log_odds(), result.passed().tolist()
 
     def shown(values: Tensor) -> list[float]:
         return (values if outputs.is_regression else values.sigmoid()).tolist()
@@ -38,3 +39,28 @@ def verify(
         )
         for row in range(len(features))
     ]
+
+
+def confirm_sources(
+    runner: QueryRunner, features: Features, row: int, explanation: Explanation
+) -> Explanation:
+    """Confirm each cited source that halves its claim's odds by its removal, or doubles them alone.
+
+    The second finds a fact that is stated twice. Each source takes two queries.
+    """
+    found = list(claims(explanation))
+    if not (cited := sorted({source for claim in found for source in claim.sources})):
+        return replace(explanation, confirmed=((),) * len(found))
+    whole = torch.tensor(explanation.token_log_probabilities)
+    empty, valid = whole - torch.tensor(explanation.token_gains), features.valid[row]
+    alone = torch.tensor(cited)[:, None].to(valid.device) == valid.cumsum(dim=0) - 1
+    keep = torch.cat([~alone, alone]) & valid
+    without, only = runner.terms(features, keep, torch.full((len(keep),), row)).cpu().chunk(2)
+    effects = torch.stack([whole - without[:, : len(whole)], only[:, : len(whole)] - empty])
+    confirmed = []
+    for claim in found:
+        strongest = (effects.numpy() @ claim.weights).max(axis=0)
+        confirmed.append(
+            tuple(x for x in claim.sources if strongest[cited.index(x)] >= SMALLEST_GAIN)
+        )
+    return replace(explanation, confirmed=tuple(confirmed))

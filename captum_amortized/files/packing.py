@@ -1,19 +1,23 @@
-"""Serializing and hashing nested tensors and plain values, without pickle."""
+"""Serializing and hashing tensors, plain values and dataclasses, without pickle."""
 
 import hashlib
 import json
 import re
-import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 from torch import Tensor
 
 _CHECKSUM_SIZE = 32
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
+
+T = TypeVar("T")
 
 
 def pack(value: Any) -> bytes:
@@ -55,7 +59,15 @@ def digest(*values: object) -> str:
 def _parts(value: object) -> Iterator[bytes]:
     if isinstance(value, Tensor):
         yield f"{value.dtype}{tuple(value.shape)}".encode()
-        yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        yield (
+            value.detach()
+            .cpu()
+            .flatten()
+            .clone(memory_format=torch.contiguous_format)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
     elif isinstance(value, np.ndarray):
         yield from _parts(value.tolist()) if value.dtype.hasobject else [value.tobytes()]
     elif isinstance(value, Mapping | list | tuple):
@@ -66,7 +78,15 @@ def _parts(value: object) -> Iterator[bytes]:
         yield _ADDRESS.sub("", f"{value!r},").encode(errors="backslashreplace")
 
 
-def checksum(*tensors: Tensor | None) -> int:
-    """Return a quick checksum of the tensors' values, for comparing them between processes."""
-    arrays = (x.detach().cpu().double().numpy() for x in tensors if x is not None)
-    return zlib.crc32(b"".join(array.tobytes() for array in arrays))
+def to_json(value: object) -> Any:
+    """Return JSON values. Something that JSON lacks, such as a function, becomes ``None``."""
+    return to_jsonable_python(value, fallback=lambda _: None)
+
+
+def from_json(kind: type[T], values: object) -> T:
+    """Rebuild and check a dataclass. An instance of it is returned as it is."""
+    built: T = _adapter(kind).validate_python(values)  # type: ignore[arg-type]
+    return built
+
+
+_adapter = cache(TypeAdapter[Any])

@@ -7,9 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.errors import check_count, check_number
-from captum_amortized.methods.divergences import between
-from captum_amortized.methods.shortcuts import pretraining_phases
-from captum_amortized.metrics.distances import jensen_shannon
+from captum_amortized.methods.losses import between, pretraining_phases
+from captum_amortized.metrics.agreement import jensen_shannon
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import categorical_masks, log_shares
 from captum_amortized.self_explaining import SelfExplaining

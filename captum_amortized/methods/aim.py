@@ -1,13 +1,12 @@
 """AIM: Vo et al., "An Additive Instance-wise Approach to Multi-class Model Interpretation"."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
 from captum_amortized.errors import check_choice, check_number
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import relaxed_bernoulli, uniform_masks
@@ -29,12 +28,6 @@ class AIM(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module. Unless it reads hidden states, explaining a
-            given ``target`` needs no model call.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         alpha: The weight of the approximator's loss.
         beta: The weight of the group norm of W.
         temperature: The temperature of the selector's relaxed masks.
@@ -42,6 +35,7 @@ class AIM(AmortizedAttribution):
         hard_labels: Whether to imitate the model's decisions rather than its probabilities.
         intercept: Whether the linear classifier starts from the model's output on the empty
             input, so that the weights need not represent the model's bias.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "additive"
@@ -51,17 +45,15 @@ class AIM(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         alpha: float = 0.1,
         beta: float = 1e-3,
         temperature: float = 0.2,
         random_share: float = 0.9,
         hard_labels: bool = False,
         intercept: bool = True,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         check_choice("hard_labels", hard_labels, (True, False))
         check_choice("intercept", intercept, (True, False))
         self.alpha = check_number("alpha", alpha)

@@ -1,14 +1,15 @@
 """CXPlain: Schwab and Karlen, "Causal Explanations for Model Interpretation under Uncertainty"."""
 
 import copy
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Self, Unpack
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution, Inputs
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
+from captum_amortized.core.arguments import Inputs
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import check_count, check_number
 from captum_amortized.networks import NetworkFactory
@@ -27,19 +28,14 @@ class CXPlain(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         n_models: The number of explainer networks. If there are several, each trains on its own
             bootstrap sample of the same queries. Scores are their mean, and their spread gives
             :meth:`attribute_interval` and :meth:`explain_interval`.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "selection"
     is_class_specific = False
-    _later_keywords = ("n_models",)
     #: In the copy that computes one end of an interval, that end's quantile.
     _quantile: float | None = None
 
@@ -47,12 +43,10 @@ class CXPlain(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         n_models: int = 1,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         self.n_models = check_count("n_models", n_models)
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:

@@ -1,13 +1,13 @@
 """Any Captum method, amortized: Covert et al., "Stochastic Amortization", NeurIPS 2024."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Unpack
 
 import torch
 from captum.attr import ShapleyValueSampling
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.training import Batch, Distillation, Phase, Recipe
 from captum_amortized.training.teachers import CaptumMethod, Teacher, check_teacher
@@ -22,17 +22,13 @@ class Distilled(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         teacher: A Captum class, such as ``Lime`` or ``IntegratedGradients``, or a function from a
             forward function to an instance. Both explain the target's log-odds. You can also pass
             an instance that you built on the same model, which explains whatever its own forward
             function returns. The teacher is not saved.
         teacher_options: Keywords for the teacher's ``attribute``. By default the teacher takes few
             samples or steps, so that the budget covers many examples.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "additive"
@@ -43,13 +39,11 @@ class Distilled(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         teacher: CaptumMethod = ShapleyValueSampling,
         teacher_options: Mapping[str, Any] | None = None,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         check_teacher("teacher", teacher, teacher_options)
         self.teacher, self.teacher_options = teacher, teacher_options
 

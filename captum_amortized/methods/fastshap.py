@@ -1,11 +1,10 @@
 """FastSHAP: Jethani et al., "FastSHAP: Real-Time Shapley Value Estimation", ICLR 2022."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
 from captum_amortized.errors import check_number
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import shapley_masks
@@ -22,13 +21,9 @@ class FastSHAP(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         efficiency_penalty: The weight of the squared amount by which the network's values miss
             that sum before they are normalised. Shapley values minimise the loss at any weight.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
 
     Example:
         >>> import torch
@@ -48,12 +43,10 @@ class FastSHAP(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         efficiency_penalty: float = 0.1,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         self.efficiency_penalty = check_number("efficiency_penalty", efficiency_penalty)
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_amortized.core.ranking import count_for, random_features
+from captum_amortized.core.features import count_for, random_features
 from captum_amortized.errors import check_choice, check_number
-from captum_amortized.methods.shortcuts import pretraining_phases
+from captum_amortized.methods.losses import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import (
     expected_shares,
@@ -64,9 +64,6 @@ class HardKuma(SelfExplaining):
         **keywords: The keywords of :class:`SelfExplaining`.
     """
 
-    _latest_version = 2  # Version 1 constrained batches, and started with most gates open.
-    _later_keywords = ("per_example",)
-
     def __init__(
         self,
         forward_func: Any,
@@ -84,10 +81,10 @@ class HardKuma(SelfExplaining):
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         generator = factory.generator(2, self._options)
-        if self._version > 1:  # The gates start open as often as ``k`` asks.
-            share = self.k / factory.n_features if isinstance(self.k, int) else self.k
-            shapes = torch.tensor(kumaraswamy_shapes(min(share, 0.9), 2 * _SMALLEST_SHAPE))
-            generator.head.bias.data = (shapes - _SMALLEST_SHAPE).expm1().log()
+        # The gates start open as often as ``k`` asks.
+        share = self.k / factory.n_features if isinstance(self.k, int) else self.k
+        shapes = torch.tensor(kumaraswamy_shapes(min(share, 0.9), 2 * _SMALLEST_SHAPE))
+        generator.head.bias.data = (shapes - _SMALLEST_SHAPE).expm1().log()
         return {
             "generator": generator,
             "predictor": factory.rationale_predictor(self._options),
@@ -118,7 +115,7 @@ class HardKuma(SelfExplaining):
         predicted = self.networks["predictor"](batch, kumaraswamy_masks(a, b, batch.valid))
         opened, edges = expected_shares(kumaraswamy_nonzero(a, b), batch.valid)
         wanted, slack = count_for(self.k, batch.valid) / batch.valid.sum(dim=1), _SLACK
-        if not self.per_example or self._version == 1:
+        if not self.per_example:
             opened, wanted, slack = opened.mean(), wanted.mean(), 0
         # Too few open gates are penalised too, in logs, since closed gates have almost no gradient.
         gaps = (opened - wanted, wanted * (wanted / (opened + _TINY)).log())

@@ -1,15 +1,13 @@
 """INVASE: Yoon et al., "Instance-wise Variable Selection using Neural Networks", ICLR 2019."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
 from captum_amortized.errors import check_choice, check_count, check_number
-from captum_amortized.methods.policy import mean_of_others
-from captum_amortized.methods.shortcuts import pretraining_phases
+from captum_amortized.methods.losses import mean_of_others, pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.interface import masked_mean
 from captum_amortized.sampling import bernoulli_masks, bounded, log_probability
@@ -27,36 +25,28 @@ class INVASE(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         sparsity: The paper's lambda: the cost of keeping all of an example's features.
         n_draws: The number of masks per example and update. With several, each mask's baseline is
             the mean loss of the others, which lowers the gradient's variance without bias.
         debias: ``"pretraining"`` trains the critic first, on random masks of every size, and then
             freezes it. With ``None`` actor and critic train together, so the actor can encode the
             prediction in the mask's pattern.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "selection"
     is_class_specific = False
-    _latest_version = 2  # Version 1 never pretrained its critic.
-    _later_keywords = ("debias",)
 
     def __init__(
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         sparsity: float = 0.1,
         n_draws: int = 4,
         debias: str | None = "pretraining",
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         check_choice("debias", debias, (None, "pretraining"))
         self.debias = debias
         self.sparsity = check_number("sparsity", sparsity)
@@ -69,7 +59,7 @@ class INVASE(AmortizedAttribution):
 
     def recipe(self) -> Recipe:
         predictors = self._predictors
-        if self.debias and self._version > 1:
+        if self.debias:
             return Recipe(
                 pretraining_phases(self._random_loss, self._actors_loss, predictors, "actor")
             )

@@ -1,17 +1,27 @@
-"""L2X: Chen et al., "Learning to Explain", ICML 2018."""
+"""L2X: Chen et al., "Learning to Explain", ICML 2018.
 
-from collections.abc import Sequence
+VIBI: Bang et al., "Explaining a Black-box by Using a Deep Variational Information Bottleneck
+Approach", AAAI 2021.
+"""
+
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.core.ranking import check_k
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
+from captum_amortized.core.features import check_k, count_for
 from captum_amortized.errors import check_choice, check_number
-from captum_amortized.methods import shortcuts
+from captum_amortized.methods.losses import (
+    GATED_EFFORT,
+    REMEDIES,
+    check_weighting,
+    mask_neutral_loss,
+    predict_from,
+    pretraining_phases,
+)
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.interface import masked_mean
 from captum_amortized.sampling import check_k_hot, log_shares, relaxed_k_hot
@@ -36,11 +46,6 @@ class L2X(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         k: How many features to select: a count, or a share of each example's.
         temperature: The temperature of the Gumbel-softmax draws. Lower values give harder masks.
         use_output: Whether the explainer sees the model's prediction.
@@ -48,6 +53,10 @@ class L2X(AmortizedAttribution):
             ``"pretraining"`` trains the approximator first, on random selections, and then freezes
             it. ``"weighting"`` trains it with less weight on examples whose class the mask alone
             reveals, and needs competing classes. ``None`` does nothing.
+        through_model: Whether the frozen model, through its gates, takes the approximator's place.
+            ``debias`` then has no effect. This is not in the paper. It needs a differentiable
+            model, and each step of training queries it.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "selection"
@@ -58,18 +67,18 @@ class L2X(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         k: int | float = 0.2,
         temperature: float = 0.5,
         use_output: bool = True,
         debias: str | None = "pretraining",
+        through_model: bool = False,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         check_choice("use_output", use_output, (True, False))
-        check_choice("debias", debias, shortcuts.REMEDIES)
-        self.k = check_k(k)
+        check_choice("debias", debias, REMEDIES)
+        check_choice("through_model", through_model, (True, False))
+        self.k, self.through_model = check_k(k), through_model
         self.temperature = check_number("temperature", temperature, positive=True)
         self.use_output, self.debias = use_output, debias
 
@@ -79,18 +88,20 @@ class L2X(AmortizedAttribution):
 
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         check_k_hot(self.k, factory.n_features)
-        networks: dict[str, nn.Module] = {
-            "explainer": factory.scorer(use_output=self.use_output),
-            "approximator": factory.predictor(),
-        }
+        networks: dict[str, nn.Module] = {"explainer": factory.scorer(use_output=self.use_output)}
+        if self.through_model:
+            return networks
+        networks["approximator"] = factory.predictor()
         if self.debias == "weighting":
-            shortcuts.check_weighting(self.outputs)
+            check_weighting(self.outputs)
             networks["probe"] = factory.mask_probe()
         return networks
 
     def recipe(self) -> Recipe:
+        if self.through_model:
+            return Recipe([Phase(self._loss, ("explainer",))], effort=GATED_EFFORT, gated_queries=1)
         if self.debias == "pretraining":
-            return Recipe(shortcuts.pretraining_phases(self._random_loss, self._loss))
+            return Recipe(pretraining_phases(self._random_loss, self._loss))
         joint = Phase(self._loss, ("explainer", "approximator"), lagging=("explainer",))
         if self.debias == "weighting":
             joint = replace(joint, trains=(*joint.trains, "probe"), lagging_peak=_WEIGHTED_PEAK)
@@ -112,13 +123,44 @@ class L2X(AmortizedAttribution):
     def _selection_loss(self, batch: Batch, logits: Tensor) -> Tensor:
         """Return the approximator's loss against the model's output, on a relaxed selection."""
         selection = relaxed_k_hot(logits, batch.valid, self.k, self.temperature)
-        predict = partial(self.networks["approximator"], batch)
-        if self.debias != "weighting":
+        predict = partial(predict_from, batch, self.networks, "approximator")
+        if "probe" not in self.networks:
             errors = self.outputs.loss(predict(selection), batch.outputs, hard=self._hard_labels)
             return errors.mean()
         wanted = batch.outputs.softmax(dim=1)
         if self._hard_labels:
             wanted = self.outputs.from_labels(wanted.argmax(dim=1))
-        loss = shortcuts.mask_neutral_loss(predict, selection, wanted, self.networks["probe"])
+        loss = mask_neutral_loss(predict, selection, wanted, self.networks["probe"])
         log_p = masked_mean(log_shares(logits, batch.valid)[..., None], batch.valid)
         return loss - _BARRIER * log_p.mean()
+
+
+class VIBI(L2X):
+    """:class:`L2X` with an information bottleneck, which keeps selections close to uniform.
+
+    The approximator imitates the model's decisions rather than its probabilities. For the paper's
+    objective, pass ``use_output=False, debias=None``.
+
+    Args:
+        forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
+        temperature: The temperature of the Gumbel-softmax draws. Lower values give harder masks.
+        beta: The weight of the bottleneck: the information that the ``k`` draws hold about the
+            input.
+        **keywords: The other keywords of :class:`L2X`.
+    """
+
+    _hard_labels = True
+
+    def __init__(
+        self, forward_func: Any, *, temperature: float = 0.7, beta: float = 0.1, **keywords: Any
+    ) -> None:
+        super().__init__(forward_func, temperature=temperature, **keywords)
+        self.beta = check_number("beta", beta)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        """Return L2X's loss plus beta k KL(p || uniform)."""
+        logits = self._logits(batch)
+        log_p = log_shares(logits, batch.valid)
+        divergence = (log_p.exp() * log_p * batch.valid).sum(dim=1) + batch.valid.sum(dim=1).log()
+        compression = (count_for(self.k, batch.valid) * divergence).mean()
+        return self._selection_loss(batch, logits) + self.beta * compression

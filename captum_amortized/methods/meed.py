@@ -1,15 +1,17 @@
 """MEED: Liang et al., "Adversarial Infidelity Learning for Model Interpretation", KDD 2020."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Unpack
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.core.ranking import check_k
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
+from captum_amortized.core.features import check_k
 from captum_amortized.errors import check_choice, check_number
+from captum_amortized.methods.losses import GATED_EFFORT, predict_from
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.sampling import check_k_hot, log_shares, relaxed_k_hot
 from captum_amortized.training import Batch, Distillation, Phase, Recipe
@@ -33,11 +35,6 @@ class MEED(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         k: How many features to select: a count, or a share of each example's.
         temperature: The temperature of the Gumbel-softmax draws. Lower values give harder masks.
         use_output: Whether the explainer sees the model's prediction.
@@ -48,6 +45,10 @@ class MEED(AmortizedAttribution):
             goes on. It takes the same forms as :class:`Distilled`'s teacher, and is not saved.
         prior_options: Keywords for the prior's ``attribute``.
         prior_weight: The weight of a decaying loss that pulls the explainer towards the prior.
+        through_model: Whether the frozen model, through its gates, takes the place of the
+            approximator and the adversary. This is not in the paper. It needs a differentiable
+            model, and each step of training queries it.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "selection"
@@ -58,9 +59,6 @@ class MEED(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         k: int | float = 0.2,
         temperature: float = 0.5,
         use_output: bool = True,
@@ -69,13 +67,16 @@ class MEED(AmortizedAttribution):
         prior: CaptumMethod | None = None,
         prior_options: Mapping[str, Any] | None = None,
         prior_weight: float = 0.0,
+        through_model: bool = False,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         check_choice("use_output", use_output, (True, False))
         check_choice("adversary", adversary, ("cross_entropy", "wasserstein", None))
         if prior is not None:
             check_teacher("prior", prior, prior_options)
-        self.k = check_k(k)
+        check_choice("through_model", through_model, (True, False))
+        self.k, self.through_model = check_k(k), through_model
         self.temperature = check_number("temperature", temperature, positive=True)
         self.adversary_weight = check_number("adversary_weight", adversary_weight)
         self.prior_weight = check_number("prior_weight", prior_weight)
@@ -89,12 +90,20 @@ class MEED(AmortizedAttribution):
     def build_networks(self, factory: NetworkFactory) -> dict[str, nn.Module]:
         check_k_hot(self.k, factory.n_features)
         explainer = factory.scorer(use_output=self.use_output)
-        return {"explainer": explainer} | {name: factory.predictor() for name in self._predictors}
+        names = () if self.through_model else self._predictors
+        return {"explainer": explainer} | {name: factory.predictor() for name in names}
 
     def recipe(self) -> Recipe:
         distillation = None
         if self.prior is not None:
             distillation = Distillation(Teacher("prior", self.prior, self.prior_options))
+        if self.through_model:
+            return Recipe(
+                [Phase(self._explainers_loss, trains=("explainer",))],
+                distillation=distillation,
+                effort=GATED_EFFORT,
+                gated_queries=len(self._predictors),
+            )
         phases = [
             Phase(self._approximators_loss, trains=self._predictors),
             Phase(self._explainers_loss, trains=("explainer",), lagging=("explainer",)),
@@ -139,10 +148,11 @@ class MEED(AmortizedAttribution):
     def _selection_loss(self, batch: Batch, log_z: Tensor, *, for_explainer: bool) -> Tensor:
         outputs, wanted = self.outputs, batch.outputs
         selection = relaxed_k_hot(log_z, batch.valid, self.k, self.temperature)
-        selected = outputs.loss(self.networks["approximator"](batch, selection), wanted).mean()
+        predict = partial(predict_from, batch, self.networks)
+        selected = outputs.loss(predict("approximator", selection), wanted).mean()
         if self.adversary is None:
             return selected
-        predicted = self.networks["adversary"](batch, (1 - selection) * batch.valid)
+        predicted = predict("adversary", (1 - selection) * batch.valid)
         if self.adversary == "wasserstein":
             points = (outputs.standardized(outputs.probabilities(x)) for x in (predicted, wanted))
             unselected = sliced_wasserstein(*points) * (-1 if for_explainer else 1)

@@ -1,14 +1,13 @@
 """REAL-X: Jethani et al., "Have We Learned to Explain?", AISTATS 2021."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized.base import AmortizedAttribution, ModelKeywords
 from captum_amortized.errors import check_number
-from captum_amortized.methods.shortcuts import pretraining_phases
+from captum_amortized.methods.losses import pretraining_phases
 from captum_amortized.networks import NetworkFactory
 from captum_amortized.networks.interface import masked_mean
 from captum_amortized.sampling import bernoulli_masks, bounded, log_probability, rebar_masks
@@ -27,13 +26,9 @@ class REALX(AmortizedAttribution):
 
     Args:
         forward_func: The model to explain, in any form that :class:`AmortizedAttribution` takes.
-        tokenizer: The tokenizer or image processor of a Hugging Face model.
-        backbone: What the explainer reads: ``"hidden"``, ``"embeddings"``, ``"scratch"``, names of
-            the model's layers, or your own module.
-        output: What the model returns, such as ``"logits"`` or ``"regression"``. By default it is
-            inferred.
         sparsity: The paper's lambda: the cost of keeping all of an example's features.
         temperature: The temperature of REBAR's relaxed masks.
+        **keywords: ``tokenizer``, ``backbone`` and ``output``, as in :class:`AmortizedAttribution`.
     """
 
     score_kind = "selection"
@@ -43,13 +38,11 @@ class REALX(AmortizedAttribution):
         self,
         forward_func: Any,
         *,
-        tokenizer: Any = None,
-        backbone: str | Sequence[str] | nn.Module | None = None,
-        output: str | None = None,
         sparsity: float = 0.3,
         temperature: float = 0.1,
+        **keywords: Unpack[ModelKeywords],
     ) -> None:
-        super().__init__(forward_func, tokenizer=tokenizer, backbone=backbone, output=output)
+        super().__init__(forward_func, **keywords)
         self.sparsity = check_number("sparsity", sparsity)
         self.temperature = check_number("temperature", temperature, positive=True)
 

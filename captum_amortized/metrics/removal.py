@@ -2,23 +2,57 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict, TypeVar, Unpack
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from captum_amortized.core.arguments import Baselines, CaptumArgs, TensorOrTuple, format_inputs
-from captum_amortized.core.decisions import infer_outputs, predicted_classes
-from captum_amortized.core.features import Features, Tensors, pool_groups
+from captum_amortized.core.arguments import (
+    Baselines,
+    CaptumArgs,
+    Target,
+    TensorOrTuple,
+    format_inputs,
+    resolve_target,
+)
+from captum_amortized.core.features import (
+    Features,
+    Ks,
+    Tensors,
+    check_k,
+    check_ks,
+    count_for,
+    pool_groups,
+    top_features,
+)
 from captum_amortized.core.outputs import OUTPUT_KINDS, OutputSpace
-from captum_amortized.core.ranking import Ks, check_k, check_ks, count_for, top_features
-from captum_amortized.core.runner import decide, run_model
-from captum_amortized.core.targets import Target, resolve_target
-from captum_amortized.errors import check_choice, warn
+from captum_amortized.core.runner import QueryRunner
+from captum_amortized.errors import check_choice
 from captum_amortized.models.registry import wrap_model
 
-_MIN_ROWS_TO_INFER_OUTPUT = 32
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of ``comprehensiveness`` that follow ``k``."""
+
+    baselines: Baselines
+    target: Target
+    additional_forward_args: object
+    feature_mask: TensorOrTuple | None
+    reduce: str
+    output: str | None
+    max_examples_per_batch: int | None
+
+
+def direction(*, higher_is_better: bool) -> Callable[[Function], Function]:
+    """Give a metric the attribute ``higher_is_better``."""
+
+    def mark(metric: Function) -> Function:
+        vars(metric)["higher_is_better"] = higher_is_better
+        return metric
+
+    return mark
 
 
 @dataclass(frozen=True)
@@ -71,38 +105,49 @@ class Outcome:
 
 
 class Experiment:
-    """A model, some inputs and a ranking of their features, built from a metric's arguments.
+    """Keeping or removing the top features of some inputs: for metrics, reports and checks.
 
-    Attributes:
-        model: The wrapped model.
-        features: The encoded inputs.
-        scores: ``(B, d)``, one for each feature.
+    Args:
+        runner: What queries the model. If it does not know what the outputs mean, they are
+            examined together with those of the first removals.
+        scores: ``(B, d)``: the values to rank the features by.
+        logits: The model's logits for the inputs, if they are known.
+        targets: The classes to follow, if those are known too.
     """
 
     def __init__(
         self,
+        runner: QueryRunner,
+        features: Features,
+        scores: Tensor,
+        logits: Tensor | None = None,
+        targets: Tensor | None = None,
+    ) -> None:
+        self.runner, self.features, self.scores = runner, features, scores
+        self._logits, self._targets = logits, targets
+        self._target: Target = None
+        self._kind: str | None = None
+
+    @classmethod
+    def of(
+        cls,
         forward_func: Callable[..., Any],
         inputs: TensorOrTuple,
         attributions: TensorOrTuple,
-        *,
-        baselines: Baselines = None,
-        target: Target = None,
-        additional_forward_args: object = None,
-        feature_mask: TensorOrTuple | None = None,
-        reduce: str = "mean",
-        output: str | None = None,
-        max_examples_per_batch: int | None = None,
-    ) -> None:
-        check_choice("output", output, (None, *OUTPUT_KINDS))
-        self.model = wrap_model(forward_func).with_batch_limit(max_examples_per_batch)
-        self.features = self.model.from_captum(
-            format_inputs(inputs), CaptumArgs(baselines, feature_mask, additional_forward_args)
-        )
-        self.scores = feature_scores(
-            self.features, format_inputs(attributions, "attributions"), reduce
-        )
-        self._target = target
-        self._kind = output or self.model.info.output_kind
+        **keywords: Unpack[Keywords],
+    ) -> "Experiment":
+        """Return the experiment that a metric's arguments describe."""
+        if unknown := sorted(keywords.keys() - Keywords.__optional_keys__):
+            raise TypeError(f"A metric got an unexpected keyword argument {unknown[0]!r}.")
+        given: Any = keywords.get
+        check_choice("output", output := given("output"), (None, *OUTPUT_KINDS))
+        model, args = wrap_model(forward_func), CaptumArgs(*map(given, vars(CaptumArgs())))
+        features = model.from_captum(format_inputs(inputs), args)
+        elements = format_inputs(attributions, "attributions")
+        scores = feature_scores(features, elements, given("reduce", "mean"))
+        experiment = cls(QueryRunner(model, given("max_examples_per_batch")), features, scores)
+        experiment._target, experiment._kind = given("target"), output or model.info.output_kind
+        return experiment
 
     def top(self, k: int | float) -> Tensor:
         """Return a ``(B, d)`` mask that is true for each example's top ``k`` features."""
@@ -123,46 +168,44 @@ class Experiment:
         counts = torch.stack([count_for(k, valid) for k in check_ks(ks)])
         whole = valid.sum(dim=1) if keep_top else torch.zeros_like(counts[0])
         places = torch.arange(len(valid), device=valid.device).repeat(len(counts), 1)
-        raw = run_model(self.model, self.features)
-        if (changed := counts != whole).any():
-            queries = torch.stack([places[changed], counts[changed]])
-            (rows, sizes), query_index = queries.unique(dim=1, return_inverse=True)
-            top = top_features(self.scores[rows], valid[rows], sizes)
-            keep = top if keep_top else ~top
-            masked = run_model(self.model, self.features, keep, rows)
-            places[changed] = len(raw) + query_index
-            raw = torch.cat([raw, masked.reshape(len(masked), *raw.shape[1:])])
-        outputs, logits, targets = self._interpret(raw)
-        return [Outcome(outputs, logits[: len(valid)], after, targets) for after in logits[places]]
+        changed = counts != whole
+        queries = torch.stack([places[changed], counts[changed]])
+        (rows, sizes), query_index = (
+            queries.unique(dim=1, return_inverse=True) if changed.any() else (queries, queries[0])
+        )
+        top = top_features(self.scores[rows], valid[rows], sizes)
+        before, after, targets = self._ask(top if keep_top else ~top, rows)
+        places[changed] = len(before) + query_index
+        return [
+            Outcome(self.runner.outputs, before, x, targets)
+            for x in torch.cat([before, after])[places]
+        ]
 
     def log_odds(self, keep: Tensor, rows: Tensor) -> Tensor:
         """Return the log-odds of the targets of ``rows``, with only the features in ``keep``."""
-        whole = run_model(self.model, self.features)
-        masked = run_model(self.model, self.features, keep, rows)
-        raw = torch.cat([whole, masked.reshape(len(masked), *whole.shape[1:])])
-        outputs, logits, targets = self._interpret(raw)
-        return outputs.log_odds(logits[len(whole) :]).gather(1, targets[rows, None])[:, 0]
+        _, after, targets = self._ask(keep, rows)
+        return self.runner.outputs.log_odds(after).gather(1, targets[rows, None])[:, 0]
 
-    def _interpret(self, raw: Tensor) -> tuple[OutputSpace, Tensor, Tensor]:
-        """Return the outputs' meaning, logits and targets. ``raw`` starts with the whole inputs."""
-        size, decisions = len(self.features), decide(self.model, self.features)
-        outputs = self._describe_outputs(raw, decisions)
-        logits = outputs.to_logits(raw)
-        targets = resolve_target(self._target, size, outputs)
-        if targets is None:
-            targets = predicted_classes(outputs, logits[:size], decisions)
-        return outputs, logits, targets.to(logits.device)
-
-    def _describe_outputs(self, raw: Tensor, decisions: np.ndarray | None) -> OutputSpace:
-        decided = raw if decisions is None else raw[: len(decisions)]
-        outputs = infer_outputs(self.model, decided, decisions, self._kind)
-        is_guess = not self._kind and outputs.kind == "probabilities"
-        if is_guess and outputs.is_single and len(raw) < _MIN_ROWS_TO_INFER_OUTPUT:
-            warn(
-                "The model's single output lies between 0 and 1 for these few inputs, so it is "
-                "assumed to be a probability. Pass output='probabilities' or 'logits' to say which."
+    def _ask(self, keep: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the logits of the whole inputs and of these queries, and the targets."""
+        runner, features = self.runner, self.features
+        whole = runner.raw(features) if self._logits is None else self._logits
+        masked = runner.raw(features, keep, rows) if len(rows) else None
+        if self._logits is None or self._targets is None:
+            raw = (
+                whole
+                if masked is None
+                else torch.cat([whole, masked.reshape(-1, *whole.shape[1:])])
             )
-        return outputs
+            decisions = runner.decide(features)
+            runner.infer_outputs(raw if decisions is None else whole, decisions, self._kind)
+            runner.warn_if_guessed(self._kind, len(raw))
+            self._logits = runner.outputs.to_logits(whole)
+            given = resolve_target(self._target, len(features), runner.outputs)
+            given = runner.outputs.decided(self._logits, decisions) if given is None else given
+            self._targets = given.to(self._logits.device)
+        after = self._logits[:0] if masked is None else runner.outputs.to_logits(masked)
+        return self._logits, after, self._targets
 
 
 def feature_scores(features: Features, attributions: Tensors, reduce: str) -> Tensor:

@@ -1,27 +1,30 @@
-"""How small a change of the top features is enough to change the prediction."""
+"""How explanations and predictions respond to small changes of the input."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, Unpack
 
 import torch
 from torch import Tensor
 
-from captum_amortized.core.arguments import TensorOrTuple
-from captum_amortized.core.features import Features, Tensors
+from captum_amortized.core.arguments import TensorOrTuple, format_inputs
+from captum_amortized.core.features import Features, Ks, Tensors, check_k, check_ks, random_features
 from captum_amortized.core.model import ExplainedModel
-from captum_amortized.core.modules import differentiable
+from captum_amortized.core.modules import differentiable, weights_device
 from captum_amortized.core.outputs import OutputSpace
-from captum_amortized.core.ranking import Ks, check_ks
 from captum_amortized.core.runner import batch_budget, cut_batches
-from captum_amortized.errors import check_count
-from captum_amortized.metrics.interface import Keywords, direction
-from captum_amortized.metrics.removal import Experiment
-from captum_amortized.text.features import TextFeatures
+from captum_amortized.errors import check_choice, check_count
+from captum_amortized.metrics.removal import Experiment, Keywords, direction
+from captum_amortized.models.classifier import TextClassifier
+from captum_amortized.networks.encoders import nearest_rows
+from captum_amortized.text.encoding import TextBatch
+from captum_amortized.text.features import TextFeatures, batch_features
 
 # The radii that are searched, as powers of two times the norm of the whole input.
 _LOWEST, _HIGHEST = -12.0, 4.0
+
+# What byte-level and SentencePiece tokenizers put at the start of a word.
+_WORD_MARKS = "\u0120\u2581"
 
 
 @direction(higher_is_better=False)
@@ -52,15 +55,14 @@ def adversarial_sensitivity(
         **keywords: The other keywords of :func:`comprehensiveness`.
     """
     n_steps, n_halvings = check_count("n_steps", n_steps), check_count("n_halvings", n_halvings)
-    experiment = Experiment(forward_func, inputs, attributions, **keywords)
-    model, features, unmasked = experiment.model, experiment.features, experiment.unchanged()
+    experiment = Experiment.of(forward_func, inputs, attributions, **keywords)
+    model, features, unmasked = experiment.runner.model, experiment.features, experiment.unchanged()
     if unmasked.outputs.is_regression:
         raise ValueError("adversarial_sensitivity needs classes, and regression has none.")
     tops, device = [experiment.top(each) for each in check_ks(k)], model.device_for(features)
     radii = torch.zeros(len(features))
 
-    def measure(batch: Tensor, places: Tensor) -> None:
-        rows = batch[places]
+    def measure(rows: Tensor) -> None:
         part = features.take(rows).to(device)
         attack = _Attack(model, unmasked.outputs, part, unmasked.targets[rows].to(device))
         chosen = (top[rows, : part.valid.shape[1]].to(device) for top in tops)
@@ -68,8 +70,8 @@ def adversarial_sensitivity(
         radii[rows] = torch.stack(found).sum(dim=0).to(radii)
 
     with torch.inference_mode(False), torch.enable_grad(), differentiable(model.modules):
-        for batch in cut_batches(costs := model.costs(features), batch_budget(device)):
-            model.batch_limit.map(partial(measure, batch), len(batch), int(costs[batch[0]]))
+        for batch in cut_batches(costs := model.costs(features).whole, batch_budget(device)):
+            experiment.runner.scope.map(measure, batch, int(costs[batch[0]]))
     return (radii / len(tops)).to(features.device)
 
 
@@ -147,3 +149,88 @@ def _norm(tensors: Tensors) -> Tensor:
 
 def _scaled(tensors: Tensors, factors: Tensor) -> Tensors:
     return tuple(x * _trailing(factors, x) for x in tensors)
+
+
+def word_removal(
+    batch: TextBatch, *, k: int | float = 0.2, reduce: str = "mean"
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A ``perturb_func`` for Captum's ``infidelity``, which removes features at random.
+
+    ``infidelity`` compares the scores with the model's logits, so pass ``normalize=True``.
+
+    Args:
+        batch: The encoded texts. Their features are removed by their classifier's rule.
+        k: How many features to remove: a count, or a share of each text's features.
+        reduce: How to combine the scores of a feature's tokens, as in :func:`comprehensiveness`.
+    """
+    check_choice("reduce", reduce, ("mean", "sum"))
+    whole, k = batch_features(batch), check_k(k)
+
+    def perturb(inputs: TensorOrTuple, _baselines: object = None) -> tuple[Tensor, Tensor]:
+        features = _repeated_like(whole, inputs)
+        removed = random_features(features.valid, k)
+        weights = (
+            removed / _token_counts(features).clamp(min=1) if reduce == "mean" else removed.float()
+        )
+        return features.spread(weights)[0], features.remove(~removed)[0]
+
+    return perturb
+
+
+def word_substitution(
+    classifier: TextClassifier, batch: TextBatch, *, n_words: int = 1
+) -> Callable[[TensorOrTuple], Tensor]:
+    """A ``perturb_func`` for Captum's ``sensitivity_max``, which replaces words at random.
+
+    A word becomes its nearest neighbour among the token embeddings. Only words of a single token
+    are replaced, so ``batch.feature_mask`` still holds.
+
+    Args:
+        classifier: The model.
+        batch: The encoded texts.
+        n_words: How many words to replace in each text.
+    """
+    whole, substitute = batch_features(batch), Substitution(classifier, n_words)
+    return lambda inputs: substitute(_repeated_like(whole, inputs))
+
+
+class Substitution:
+    """Maps encoded texts to token ids with some words replaced by their nearest neighbours."""
+
+    def __init__(self, classifier: TextClassifier, n_words: int) -> None:
+        if not isinstance(classifier, TextClassifier):
+            raise TypeError(
+                "Substituting words needs the token embeddings of a TextClassifier; got "
+                f"{type(classifier).__name__}."
+            )
+        vocabulary = classifier.tokenizer.get_vocab()
+        words = sorted(i for token, i in vocabulary.items() if token.lstrip(_WORD_MARKS).isalpha())
+        self._words, self._count = torch.tensor(words), check_count("n_words", n_words)
+        device = weights_device([classifier])
+        self._vectors = classifier.embed(self._words.to(device)).cpu()
+
+    def __call__(self, features: Features) -> Tensor:
+        ids = features.inputs[0].cpu().clone()
+        whole = (features.spread(_token_counts(features))[0].cpu() == 1) & torch.isin(
+            ids, self._words
+        )
+        chosen = random_features(whole, self._count)
+        vectors = self._vectors[torch.searchsorted(self._words, ids[chosen])]
+        ids[chosen] = self._words[nearest_rows(vectors, self._vectors, 1)[:, 0]]
+        return ids.to(features.device)
+
+
+def _token_counts(features: Features) -> Tensor:
+    ones = torch.ones(*features.inputs[0].shape, 1, device=features.device)
+    return features.pool((ones,), mean=False)[..., 0]
+
+
+def _repeated_like(features: Features, inputs: TensorOrTuple) -> Features:
+    """Repeat each row as Captum has repeated ``inputs`` before it calls ``perturb_func``."""
+    ids = format_inputs(inputs)[0]
+    repeated = features.take(
+        torch.arange(len(features)).repeat_interleave(len(ids) // len(features))
+    )
+    if not torch.equal(repeated.inputs[0], ids):
+        raise ValueError("This perturbation was made for another batch: pass batch.input_ids.")
+    return repeated

@@ -1,38 +1,43 @@
 """The list of the kinds of model. Only this module chooses between them."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
-from captum_amortized.core.model import ExplainedModel, Saved
+from captum_amortized.core.model import ExplainedModel, Saved, Wrapper
+from captum_amortized.core.modules import name_of
+from captum_amortized.models.classifier import ClassifierModel
 from captum_amortized.models.generation.model import GenerationModel
-from captum_amortized.models.image.model import ImageModel
-from captum_amortized.models.span.model import AnswerModel, EntityModel
+from captum_amortized.models.image import ImageModel
+from captum_amortized.models.similarity import SimilarityModel
+from captum_amortized.models.span.entities import EntityModel
+from captum_amortized.models.span.model import AnswerModel
 from captum_amortized.models.table.model import TabularModel
 from captum_amortized.models.tensor.model import TensorModel
-from captum_amortized.models.text_classification.model import TextClassificationModel
-from captum_amortized.models.text_function.model import TextFunctionModel
-from captum_amortized.models.text_similarity.model import SimilarityModel
-from captum_amortized.models.zero_shot.model import ZeroShotModel
+from captum_amortized.models.text_function import FunctionModel
+from captum_amortized.models.zero_shot import ZeroShotModel
 
 #: The first kind that accepts a model gets it, so the more specific kinds come first.
-KINDS: list[type[ExplainedModel]] = [
+KINDS: list[type[Any]] = [
     GenerationModel,
     ImageModel,
     EntityModel,
     AnswerModel,
     ZeroShotModel,
     SimilarityModel,
-    TextClassificationModel,
-    TextFunctionModel,
+    ClassifierModel,
+    FunctionModel,
     TabularModel,
     TensorModel,
 ]
 
 
 def wrap_model(model: Any, tokenizer: Any = None, sample: Any = None) -> ExplainedModel:
-    """Wrap the user's object in the first kind that accepts it. See ``ExplainedModel.wrap``."""
-    for kind in _candidates(model):
-        if (wrapped := kind.wrap(model, tokenizer, sample)) is not None:
-            return wrapped
+    """Return the kind of model behind a wrapper, or the first that accepts the user's object."""
+    if isinstance(model := _with_tokenizer(model, tokenizer), Wrapper):
+        return cast(ExplainedModel, model._explained.wrapped(model))
+    for kind in KINDS:
+        if kind.accepts(model, tokenizer, sample):
+            return cast(ExplainedModel, kind(model, tokenizer).wrapped())
     raise TypeError(f"forward_func must be a model or a function; got {model!r:.60}.")
 
 
@@ -44,14 +49,29 @@ def load_model(model: Any, tokenizer: Any, saved: Saved) -> ExplainedModel:
             f"This explainer is for a {name!r} model, which this version of captum_amortized does "
             "not know. Upgrade the package."
         )
-    for kind in _candidates(model):
+    is_wrapped = isinstance(model := _with_tokenizer(model, tokenizer), Wrapper)
+    for kind in [type(model._explained)] if is_wrapped else KINDS:
         if kind.kind == name:
-            return kind.load(model, tokenizer, saved)
-        if kind.wrap(model, tokenizer) is not None:
+            return cast(ExplainedModel, kind.load(model, tokenizer, saved))
+        if kind.accepts(model, tokenizer, None):
             break
     raise ValueError(f"This explainer reads {name.replace('_', ' ')}s, and the model does not.")
 
 
-def _candidates(model: object) -> list[type[ExplainedModel]]:
-    """Return the kind whose wrapper ``model`` is, or else all the kinds."""
-    return [kind for kind in KINDS if kind.wrapper and isinstance(model, kind.wrapper)] or KINDS
+def with_model(explained: ExplainedModel, other: Any) -> ExplainedModel:
+    """Return the same rule around another model, such as a copy with random weights."""
+    if isinstance(other, Wrapper):
+        return wrap_model(other)
+    build: Callable[..., ExplainedModel] = type(explained)
+    return build(other, explained.info.tokenizer, **explained.settings).wrapped()
+
+
+def _with_tokenizer(model: Any, tokenizer: Any) -> Any:
+    """Return the user's object. A function's wrapper may get the tokenizer of a backbone."""
+    if not isinstance(model, Wrapper) or tokenizer is None:
+        return model
+    if tokenizer is (own := model._explained).info.tokenizer:
+        return model
+    if own.info.tokenizer is not None:
+        raise ValueError(f"A {name_of(model)} has its own tokenizer; do not pass another.")
+    return type(own)(own.source, tokenizer, **own.settings).wrapped().forward_func

@@ -2,7 +2,6 @@
 
 from captum_amortized.networks.encoders import EncoderOptions
 from captum_amortized.networks.factory import NetworkFactory
-from captum_amortized.networks.heads import MaskedPredictor, MaskProbe, Scorer
-from captum_amortized.networks.interface import Backbone
+from captum_amortized.networks.interface import Backbone, MaskedPredictor, MaskProbe, Scorer
 
 __all__ = ["Backbone", "EncoderOptions", "MaskProbe", "MaskedPredictor", "NetworkFactory", "Scorer"]

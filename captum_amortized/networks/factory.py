@@ -2,37 +2,110 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from captum_amortized.core.huggingface import is_hugging_face
+from captum_amortized.core.batch import Batch
+from captum_amortized.core.modules import is_hugging_face
+from captum_amortized.core.outputs import OutputSpace
 from captum_amortized.core.runner import QueryRunner
 from captum_amortized.networks import sequences
-from captum_amortized.networks.attention import AttentionClassifier
-from captum_amortized.networks.custom import CustomBackbone
 from captum_amortized.networks.encoders import (
+    CustomBackbone,
     Encoder,
     EncoderOptions,
     EncodingReader,
     FeatureEncoder,
+    FineTunedEncoder,
+    FrozenEncoder,
     RecurrentEncoder,
     StateEncoder,
     TokenEncoder,
+    TokenVectors,
+    encoder_of,
 )
-from captum_amortized.networks.heads import MaskedPredictor, MaskProbe, Scorer
-from captum_amortized.networks.input_spec import InputSpec
-from captum_amortized.networks.interface import Backbone
-from captum_amortized.networks.layouts import LAYOUTS
-from captum_amortized.networks.pretrained import FineTunedEncoder, FrozenEncoder, encoder_of
-from captum_amortized.networks.statistics import Vocabulary
-from captum_amortized.networks.token_surrogate import TokenSurrogate
-from captum_amortized.networks.tokens import TokenVectors
+from captum_amortized.networks.input_spec import LAYOUTS, InputSpec
+from captum_amortized.networks.interface import (
+    Backbone,
+    MaskedPredictor,
+    MaskProbe,
+    Scorer,
+    Vocabulary,
+)
+from captum_amortized.sampling import log_shares
 
-_CONTEXT_RADIUS = 6
-# Beside a model with fewer hidden states than this, modelling the context would cost too much.
-_FEWEST_STATES_FOR_CONTEXT = 1024
 _MOST_CLASSES_READ = 100
+
+SIMILARITIES = ("additive", "dot")
+
+
+class AttentionClassifier(nn.Module):
+    """Encodes features as states h, weighs them by w = softmax(phi(h)), and predicts from sum(w h).
+
+    Args:
+        encoder: The network that computes the states.
+        similarity: The form of phi, which compares a state with a learned query: ``"additive"``
+            or ``"dot"``.
+        outputs: The outputs to predict.
+        predictor: A network that predicts from the weighted features instead of the weighted
+            states. It is needed if every state reveals the prediction, as a model's hidden states
+            do, because any attention weights would then predict equally well.
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        similarity: str,
+        outputs: OutputSpace,
+        predictor: MaskedPredictor | None,
+    ) -> None:
+        super().__init__()
+        width = encoder.width
+        self.outputs = outputs
+        attention = (
+            nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1, bias=False))
+            if similarity == "additive"
+            else _DotProduct(width, 1, bias=False)
+        )
+        decoder = predictor or nn.Linear(width, outputs.n_classes)
+        #: The modules that only compute attention weights, and the modules that also predict.
+        self.choosing, self.predicting = nn.ModuleDict(), nn.ModuleDict({"decoder": decoder})
+        self.choosing["attention"] = attention
+        (self.choosing if predictor else self.predicting)["encoder"] = encoder
+
+    @property
+    def encoder(self) -> Encoder:
+        """The network that computes the states."""
+        owner = self.choosing if "encoder" in self.choosing else self.predicting
+        return cast(Encoder, owner["encoder"])
+
+    def forward(self, batch: Batch, vectors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return ``(B, d)`` weights and ``(B, C)`` logits. ``vectors`` replace the embeddings."""
+        states = self.encoder(batch) if vectors is None else self.encoder.encode(batch, vectors)
+        weights = self.weigh(batch, self.score(states))
+        return weights, self.decode(batch, states, weights)
+
+    def attend(self, batch: Batch) -> Tensor:
+        """Return the ``(B, d)`` attention weights, without predicting."""
+        return self.weigh(batch, self.score(self.encoder(batch)))
+
+    def score(self, states: Tensor) -> Tensor:
+        """Return the ``(B, d)`` attention scores before the softmax."""
+        scores: Tensor = self.choosing["attention"](states)
+        return scores[..., 0]
+
+    def weigh(self, batch: Batch, scores: Tensor) -> Tensor:
+        """Return the softmax of ``scores`` over each example's features, ignoring padding."""
+        return log_shares(scores, batch.valid).exp()
+
+    def decode(self, batch: Batch, states: Tensor, weights: Tensor) -> Tensor:
+        """Return the ``(B, C)`` logits that the given attention weights lead to."""
+        decoder = self.predicting["decoder"]
+        if isinstance(decoder, MaskedPredictor):
+            return decoder.forward(batch, weights)
+        return self.outputs.unstandardized(decoder(torch.einsum("bd,bdh->bh", weights, states)))
 
 
 class NetworkFactory:
@@ -48,17 +121,6 @@ class NetworkFactory:
         self._spec, self._outputs, self._custom = spec, runner.outputs, custom
         self._runner, self._model, self._layout = runner, runner.model, LAYOUTS[spec.layout]
         self.n_features = spec.n_features
-
-    @property
-    def context_radius(self) -> int:
-        """How many neighbours to either side are worth modelling as a feature's context."""
-        is_large = self._spec.state_width >= _FEWEST_STATES_FOR_CONTEXT
-        return _CONTEXT_RADIUS if self._layout.has_tokens and is_large else 0
-
-    @property
-    def reads_first_estimate(self) -> bool:
-        """Whether the last of each feature's states is an estimate of its effect."""
-        return self._model.info.has_first_estimate and bool(self._spec.layers)
 
     def scorer(
         self, n_scores: int = 1, *, use_output: bool | None = None, light: bool = False
@@ -76,7 +138,7 @@ class NetworkFactory:
             use_output = bool(self._spec.layers) and not light
         return Scorer(self.backbone(light=light), n_scores, self._outputs, use_output=use_output)
 
-    def sized_scorer(self, n_scores: int) -> Scorer:
+    def _sized_scorer(self, n_scores: int) -> Scorer:
         """Build a :meth:`scorer` that is narrower for long series, where every value is scored.
 
         If the model has very many classes, it reads only the predicted one's log-odds.
@@ -118,12 +180,6 @@ class NetworkFactory:
         predictor = None if isinstance(encoder, TokenEncoder) else self.predictor()
         return AttentionClassifier(encoder, similarity, self._outputs, predictor)
 
-    def token_surrogate(self) -> TokenSurrogate:
-        """Build a network that predicts each term of a per-token output, for any mask."""
-        # The masks that a fit draws next then do not depend on the network's size.
-        with torch.random.fork_rng(devices=[]):
-            return TokenSurrogate(self._spec.backbone_width)
-
     def mask_probe(self) -> MaskProbe:
         """Build a network that predicts the model's class from a mask, without seeing the input."""
         return MaskProbe(self.n_features, self._outputs.n_classes)
@@ -159,7 +215,10 @@ class NetworkFactory:
             known = Vocabulary(self._spec.statistics["ids.0"], sequences.LearnedVectors.width)
             return TokenVectors(known, learned=True, is_the_models=False)
         return TokenVectors(
-            table, learned=model.info.learns_embedding, is_the_models=table is model.info.embedding
+            table,
+            learned=model.info.learns_embedding,
+            is_the_models=table is model.info.embedding,
+            trained_ids=self._spec.statistics.get("ids.0") if model.info.learns_embedding else None,
         )
 
     def _encoder(self, options: EncoderOptions) -> Encoder:
@@ -178,3 +237,9 @@ class NetworkFactory:
         if options.finetune:
             return FineTunedEncoder(self._custom, self._tokens, width, options.window)
         return FrozenEncoder(self._custom, self._tokens, width, options)
+
+
+class _DotProduct(nn.Linear):
+    def forward(self, states: Tensor) -> Tensor:
+        scaled: Tensor = super().forward(states) / self.in_features**0.5
+        return scaled

@@ -8,9 +8,7 @@ from torch import Tensor, nn
 
 from captum_amortized.core.batch import Batch
 from captum_amortized.core.features import pool_groups
-from captum_amortized.networks.interface import Backbone, SelectionReader
-from captum_amortized.networks.precision import lowered
-from captum_amortized.networks.statistics import Standardize
+from captum_amortized.networks.interface import Backbone, SelectionReader, Standardize, lowered
 
 _LARGEST_MAP = 64
 _SMALLEST_MAP = 8

@@ -1,12 +1,16 @@
-"""The layers of a surrogate that predicts the model's output from sums over the kept features.
+"""Surrogates that predict the model's output from sums over the kept features.
 
 *Terms* are shaped ``(B, 1 + R, d, 2H)``, and hold what is added to each of ``H`` heads' total and
 to its weight. Row 0 is added if feature ``i`` is kept, and row ``r`` if ``i + r`` is kept as well.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from captum_amortized.core.batch import TokenStates
 
 _WIDTH = 32
 _LARGEST_LOG_WEIGHT = 8.0
@@ -19,6 +23,12 @@ _FIRST_LOOKS = ((-1, 1.0), (1, 1.0), (0, 0.1))
 _FASTER = 4.0
 # A small fit does best if context and saturation start out mild, and grow only with the evidence.
 _SHIFT_SCALE, _FIRST_LIMIT, _FIRST_SLOPE = 0.3, 1.4, 0.2
+
+_N_CHANNELS = 8
+_TYPICAL_LOG_PROBABILITY = 4.0
+# A few of several hundred heads matter, so their weights must move faster than the others.
+_MIX_SCALE = 7.0
+_TINY = 1e-3
 
 
 def single_terms(outputs: Tensor) -> Tensor:
@@ -138,3 +148,56 @@ class Saturation(nn.Module):
             log_limits = (log_limits + log_limits.flip(0, 1)) / 2
         lower, upper = (_FIRST_LIMIT * (_FASTER * log_limits[classes]).exp()).unbind(dim=-1)
         return values.tanh() * torch.where(values > 0, upper, lower) + self.slope.abs() * values
+
+
+class TokenSurrogate(nn.Module):
+    """Interpolates each token's log-probability between those with no feature and with all.
+
+    The links from a token to a feature, such as each head's attention, are mixed into a few
+    channels. A perceptron reads the share of each channel that a subset keeps. Its result is
+    corrected to be exact at both ends, where the model's answers are known. With ``has_gradient``,
+    a signed sum of the links is added, which starts out as the gate gradient.
+    """
+
+    def __init__(self, state_width: int, *, has_gradient: bool = False) -> None:
+        super().__init__()
+        n_links = TokenStates.n_links(state_width)
+        self.mix = nn.Parameter(torch.randn(n_links, _N_CHANNELS) / _MIX_SCALE)
+        self.kept = nn.Linear(2 * _N_CHANNELS, _WIDTH)
+        self.token = nn.Linear(_N_CHANNELS + 2, _WIDTH)
+        self.head = nn.Sequential(nn.GELU(), nn.Linear(_WIDTH, 2))
+        first = F.pad(torch.tensor([1.0, -1.0]), (n_links - 2, 0))
+        self.slopes = nn.Parameter(first) if has_gradient else None
+
+    def forward(self, states: TokenStates) -> Callable[[Tensor], Tensor]:
+        """Return a function from ``(B, T or 1, m, d)`` masks to ``(B, T, m)`` log-probabilities."""
+        amounts = (states.links @ (_MIX_SCALE * self.mix).softmax(dim=0)).transpose(1, 2)
+        totals = amounts.sum(dim=2, keepdim=True).clamp(min=_TINY**3)
+        shares, whole, empty = amounts / totals, states.whole[..., None], states.empty[..., None]
+        known = torch.stack([whole, empty], dim=3) / _TYPICAL_LOG_PROBABILITY
+        token = self.token(torch.cat([(totals + _TINY).log() / 4, known], dim=3))
+
+        def estimate(kept: Tensor) -> Tensor:
+            hidden = token + self.kept(torch.cat([kept, (kept + _TINY).log() / 2], dim=3))
+            part, offset = self.head(hidden).unbind(dim=3)
+            result: Tensor = part * (whole - empty) + offset
+            return result
+
+        low, high = estimate(torch.zeros_like(totals)), estimate(torch.ones_like(totals))
+        slopes = None if self.slopes is None else _balanced(states.links, self.slopes)
+
+        def value(keep: Tensor) -> Tensor:
+            kept = keep.float() @ shares
+            line = torch.lerp(empty - low, whole - high, kept.mean(dim=3))
+            line = line if slopes is None else line + (keep.float() @ slopes)[..., 0]
+            return (estimate(kept) + line) * states.present[..., None]
+
+        return value
+
+
+def _balanced(links: Tensor, weights: Tensor) -> Tensor:
+    """Return ``(B, T, d, 1)`` slopes that sum to zero, so that both ends stay exact."""
+    slopes, positive = links @ weights, links[..., -2]
+    shares = positive / positive.sum(dim=1, keepdim=True).clamp(min=_TINY**3)
+    balanced: Tensor = slopes - shares * slopes.sum(dim=1, keepdim=True)
+    return balanced.mT[..., None]

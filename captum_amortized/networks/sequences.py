@@ -1,24 +1,33 @@
-"""Networks for sequences of features, such as words."""
+"""Networks for sequences: of words, of a series' steps, or of a model's hidden states."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_amortized.core.batch import Batch
-from captum_amortized.core.features import pool_groups
+from captum_amortized.core.batch import Batch, TokenStates
+from captum_amortized.core.features import pool_groups, steps_first
 from captum_amortized.networks.interface import (
     Backbone,
     SelectionReader,
+    Standardize,
+    Vocabulary,
     along_sequence,
+    blend,
+    lowered,
 )
-from captum_amortized.networks.precision import lowered
-from captum_amortized.networks.statistics import Vocabulary
 
 WIDTH = 128
 _LEARNED_WIDTH = 64
 _DROPOUT = 0.2
 # Sequences up to this length get position embeddings, because they may be columns of a table.
 _LONGEST_WITH_POSITIONS = 64
+
+_WIDTH = 64
+_ELEMENT = 8
+
+_STATES_BESIDE_EVIDENCE = 0.1
+
+_TINY = 1e-6
 
 
 class FrozenVectors(nn.Module):
@@ -103,3 +112,98 @@ class SequenceReader(SelectionReader):
         keep = keep * batch.valid
         total = torch.einsum("bd,bdh->bh", keep, self.vectors(batch))
         return total * keep.sum(dim=1, keepdim=True).clamp(min=1).rsqrt()
+
+
+class _Steps(nn.Module):
+    """Encodes each step from its position and the 15 steps around it, by dilated convolutions."""
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.standardize = Standardize(moments)
+        self.project = nn.Linear(shape[1], _WIDTH)
+        self.positions = nn.Parameter(torch.zeros(shape[0], _WIDTH))
+        self.layers = nn.ModuleList(
+            nn.Conv1d(_WIDTH, _WIDTH, 3, padding=step, dilation=step) for step in (1, 2, 4)
+        )
+
+    def forward(self, series: Tensor) -> Tensor:
+        steps: Tensor = self.project(self.standardize(series)) + self.positions
+        for layer in self.layers:
+            steps = steps + F.gelu(along_sequence(layer, steps))
+        return steps
+
+
+class SeriesBackbone(Backbone):
+    """Combines each value with a context vector for its step and channel."""
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor, *, narrow: bool = False) -> None:
+        super().__init__()
+        self.width = _WIDTH // 2 if narrow else _WIDTH
+        self.steps = _Steps(shape, moments)
+        self.channels = nn.Linear(_WIDTH, shape[1] * _ELEMENT)
+        self.mix = nn.Linear(2 * _ELEMENT, self.width)
+
+    def forward(self, batch: Batch) -> Tensor:
+        features = batch.features
+        series = steps_first(features, features.inputs[0])
+        context = self.channels(self.steps(series)).view(*series.shape, _ELEMENT)
+        elements = torch.cat([context, context * self.steps.standardize(series)[..., None]], dim=3)
+        return F.gelu(self.mix(features.pool((steps_first(features, elements),))))
+
+
+class SeriesReader(SelectionReader):
+    """Replaces removed values by their baselines, and takes the mean and maximum over steps."""
+
+    width = 2 * _WIDTH
+
+    def __init__(self, shape: tuple[int, ...], moments: Tensor) -> None:
+        super().__init__()
+        self.steps = _Steps(shape, moments)
+
+    def forward(self, batch: Batch, keep: Tensor) -> Tensor:
+        steps = self.steps(steps_first(batch.features, blend(batch.features, keep)[0]))
+        return torch.cat([steps.mean(dim=1), steps.amax(dim=1)], dim=1)
+
+
+class StateBackbone(Backbone):
+    """Combines the model's hidden states at each feature with a second backbone's vector for it.
+
+    The second backbone tells apart features that share the same states, such as the channels of
+    one step or the columns of one row.
+    """
+
+    def __init__(self, in_width: int, own: Backbone, n_evidence: int) -> None:
+        super().__init__()
+        self.states, self.own = FrozenVectors(in_width, contextual=True), own
+        self.width = self.states.width
+        self.mix = nn.Linear(self.width + own.width, self.width)
+        # The last ``n_evidence`` numbers get their own layer. Among thousands of other states they
+        # would have almost no effect.
+        self.evidence = nn.Linear(n_evidence, self.width) if n_evidence else None
+
+    def forward(self, batch: Batch) -> Tensor:
+        mixed = self.mix(torch.cat([self.states(batch), self.own(batch)], dim=2))
+        if self.evidence is not None:
+            direct = batch.states[..., -self.evidence.in_features :].float()
+            mixed = _STATES_BESIDE_EVIDENCE * mixed + self.evidence(direct)
+        return F.gelu(mixed)
+
+
+class LinkBackbone(Backbone):
+    """Projects each feature's share of every link, such as a head's attention.
+
+    The shares are averaged over the output's tokens. One that the features change counts for more.
+    """
+
+    width = _WIDTH
+
+    def __init__(self, state_width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(TokenStates.n_links(state_width), _WIDTH)
+
+    def forward(self, batch: Batch) -> Tensor:
+        links, whole, empty, present = TokenStates.of(batch.states, batch.valid)
+        shares = links / links.sum(dim=1, keepdim=True).clamp(min=_TINY)
+        weights = ((whole - empty).abs() + 0.1) * present
+        means = (shares * weights[:, None, :, None]).sum(dim=2) / weights.sum(dim=1)[:, None, None]
+        return F.gelu(self.project(means))

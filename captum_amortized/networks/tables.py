@@ -8,10 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from captum_amortized.core.batch import Batch
-from captum_amortized.core.features import Features
-from captum_amortized.core.layouts import is_special
-from captum_amortized.networks.interface import Backbone, SelectionReader
-from captum_amortized.networks.statistics import Standardize, Vocabulary, blend, column_codes
+from captum_amortized.core.features import Features, coarse_cells, is_special
+from captum_amortized.networks.interface import (
+    Backbone,
+    SelectionReader,
+    Standardize,
+    Vocabulary,
+    blend,
+    column_codes,
+)
 
 _TRUNK = 128
 _CATEGORY = 8
@@ -67,7 +72,7 @@ class Cells(nn.Module):
             self.embed.weight.mul_(0.01)
 
     def forward(self, features: Features, keep: Tensor | None = None) -> list[Tensor]:
-        cells, (n_columns, n_edges) = features.inputs[0].double(), self.edges.shape
+        cells, (n_columns, n_edges) = coarse_cells(features), self.edges.shape
         bins = torch.searchsorted(self.edges, cells.T.contiguous(), right=True).T
         firsts = torch.arange(n_columns, device=bins.device) * (n_edges + 1)
         numbers = self.standardize(cells).asinh().masked_fill(is_special(cells), 0)

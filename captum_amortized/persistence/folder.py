@@ -19,11 +19,9 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from captum_amortized.files.limits import parse_json
-from captum_amortized.files.writing import replace_files
+from captum_amortized.files.access import parse_json, replace_files
+from captum_amortized.persistence.migrate import FORMAT_VERSION
 
-#: The newest format. A save is marked as format 1 unless readers of that would misread it.
-FORMAT_VERSION = 2
 SETTINGS_FILE = "explainer.json"
 
 _FORMAT = "captum_amortized"
@@ -36,10 +34,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def write_folder(
-    folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], card: str, version: int
+    folder: Path, settings: dict[str, Any], tensors: dict[str, Tensor], card: str
 ) -> None:
     """Save into ``folder``, touching no file that an earlier save did not write."""
-    header = {"format": _FORMAT, "format_version": version}
+    header = {"format": _FORMAT, "format_version": FORMAT_VERSION}
     copies = {name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}
     weights = safetensors.torch.save(copies | {_CHECKSUM_KEY: _checksum(header | settings)})
     weights_name = f"explainer-{_digest(weights)}.safetensors"

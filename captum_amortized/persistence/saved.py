@@ -1,38 +1,132 @@
 """Converting a fitted state to the saved settings and tensors, and back."""
 
+import functools
+import inspect
 import json
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from os import PathLike
 from pathlib import Path
 from pkgutil import iter_modules
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from pydantic import ValidationError
 from torch import Tensor, nn
 
-from captum_amortized._version import __version__
+from captum_amortized import __version__
 from captum_amortized.core.model import Saved
 from captum_amortized.core.outputs import OutputSpace
-from captum_amortized.core.reference import check_reproduced
-from captum_amortized.core.runner import QueryRunner, run_model
-from captum_amortized.core.tolerance import values_differ
+from captum_amortized.core.precision import values_differ
+from captum_amortized.core.reference import OtherPredictionError
+from captum_amortized.core.runner import QueryRunner
 from captum_amortized.errors import warn
-from captum_amortized.models.registry import load_model
-from captum_amortized.networks.backbone_choice import BackboneChoice
-from captum_amortized.networks.input_spec import InputSpec
-from captum_amortized.networks.pretrained import frozen_states
+from captum_amortized.files.packing import from_json, to_json
+from captum_amortized.models.registry import KINDS, load_model
+from captum_amortized.networks.encoders import frozen_states
+from captum_amortized.networks.input_spec import BackboneChoice, InputSpec
 from captum_amortized.persistence.folder import SETTINGS_FILE, locate, read_folder, write_folder
-from captum_amortized.persistence.keywords import default_of, keyword_names, keywords_of
-from captum_amortized.report.calibration import Calibration
+from captum_amortized.persistence.migrate import migrate
+from captum_amortized.report.confidence import Calibration
 from captum_amortized.report.report import Report
 from captum_amortized.state import Fingerprint, FittedState, SavedState
 from captum_amortized.text.word_tokenizer import WordTokenizer
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NOT_SETTINGS = ("self", "forward_func", "tokenizer", "backbone")
+
 _METHODS_PACKAGE = "captum_amortized.methods"
 
+# What a save may hold of the user's, by the start of its name.
+_CONTENTS = {
+    "schema/template": "The prompt's template",
+    "schema/system": "The system message",
+    "schema/labels": "The labels",
+    "schema/hypothesis": "The template of the hypotheses",
+    "schema/names": "The features' names",
+    "schema/columns": "The names of the inputs' columns",
+    "schema/table": "The table's columns, with their types and their common categories",
+    "schema/background": "What fills removed cells: means and modes, or the `removal` rows",
+    "schema/baselines": "The baselines",
+    "schema/groups": "The feature mask",
+    "statistics/ids": "The ids or hashes of the inputs' common words or categories",
+    "statistics/moments": "The inputs' means, deviations and rough ranges",
+    "statistics/edges": "Each column's common values and approximate quantiles",
+    "calibration/moments": "The means and main directions of the inputs' hidden states",
+    "lexicon/tokenizer": "The tokenizer that was given, or one of the texts' common words",
+    "lexicon/vectors": "The word vectors that were given",
+    "fingerprint/": "A few invented inputs, and the model's outputs for them",
+    "arguments": "The `additional_forward_args` that all inputs shared",
+}
+
 T = TypeVar("T")
+
+
+def keywords_of(explainer: object) -> dict[str, Any]:
+    """Return an explainer's constructor keywords, each from the attribute of the same name."""
+    names = list(keyword_names(type(explainer)))
+    if lacking := [name for name in names if not hasattr(explainer, name)]:
+        raise TypeError(
+            f"{type(explainer).__name__} must keep its keyword {lacking[0]!r} in an attribute "
+            "of that name, so that it can be saved."
+        )
+    return {name: getattr(explainer, name) for name in names}
+
+
+def default_of(method: type, name: str) -> Any:
+    """Return the default of a constructor keyword, or ``None`` if only a base class names it."""
+    parameter = inspect.signature(method).parameters.get(name)
+    return None if parameter is None else parameter.default
+
+
+def keyword_names(method: type) -> Iterator[str]:
+    """Yield the keywords of a method's constructor, including those it passes to its bases."""
+    for cls in method.__mro__[:-1]:
+        parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
+        for parameter in parameters:
+            is_starred = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if parameter.name not in _NOT_SETTINGS and not is_starred:
+                yield parameter.name
+        if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters):
+            break
+
+
+def refusing_wrapper_keywords(init: Function) -> Function:
+    """Make an explainer's ``__init__`` name the wrapper that a misplaced keyword belongs to.
+
+    The signature, which ``keyword_names`` reads, stays the same.
+    """
+    parameters = inspect.signature(init).parameters
+    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
+        return init  # It passes unknown keywords on to its base class.
+
+    @functools.wraps(init)
+    def checked(self: object, /, *arguments: Any, **keywords: Any) -> Any:
+        for name in sorted(keywords.keys() - parameters.keys()):
+            if calls := _calls_that_take(name):
+                method = type(self).__name__
+                raise TypeError(
+                    f"{method} takes no {name!r}, which is a setting of the model's wrapper. "
+                    f"Wrap the model first, as in {' or '.join(f'{method}({x})' for x in calls)}."
+                    + " For the size of training batches, pass it to fit()."
+                    * (name == "batch_size")
+                )
+        return init(self, *arguments, **keywords)
+
+    return cast(Function, checked)
+
+
+def _calls_that_take(name: str) -> list[str]:
+    """Return calls of wrappers that take the keyword: the last two, which are the most general."""
+    wrappers = (kind.wrapper for kind in KINDS if kind.wrapper is not None)
+    return [
+        f"{wrapper.__name__}(model, ..., {name}=...)"
+        for wrapper in wrappers
+        if name in list(inspect.signature(wrapper).parameters)[1:]
+    ][:-3:-1]
 
 
 class OtherModelError(ValueError):
@@ -51,9 +145,8 @@ def save(
     state: FittedState,
     unsaved: Sequence[str],
     lost: Sequence[str],
-    method_version: int,
 ) -> None:
-    """Write ``state``, with the class name, version and keywords of its explainer.
+    """Write ``state``, with the class name and keywords of its explainer.
 
     The keywords in ``unsaved`` are left out. Any of them that the user gave is recorded as lost,
     together with those in ``lost``, which an earlier save dropped.
@@ -66,12 +159,12 @@ def save(
             json.dumps(value)
         except TypeError:
             raise TypeError(f"{name}={value!r:.60} cannot be saved: it is no JSON value.") from None
-    model, spec = state.model.save(), state.spec.save()
+    model = state.model.save()
     # The format calls the model's rule "schema", the spec "blueprint", and the words "lexicon".
     parts = {
         "networks": state.networks.state_dict(),
         "schema": model.tensors,
-        "statistics": spec.tensors,
+        "statistics": state.spec.statistics,
         "calibration": state.calibration.save(),
     }
     fingerprint = None
@@ -80,6 +173,7 @@ def save(
             "probes": known.probes.settings,
             "half_precision": known.half,
             "quantized": known.quantized,
+            "matched": known.matched,
         }
         parts |= {"probes": known.probes.tensors, "fingerprint": {"logits": known.logits}}
         states = frozen_states(state.networks, state.model.encode_probes(known.probes))
@@ -88,28 +182,21 @@ def save(
     word_tokenizer = None
     if state.word_tokenizer is not None:
         word_tokenizer, parts["lexicon"] = state.word_tokenizer.save()
-    report = state.report.to_dict()
     settings = {
         "package_version": __version__,
         "method": type(explainer).__name__,
-        "method_version": method_version,
         "built_in": is_built_in(type(explainer)),
         "keywords": keywords,
         "lost_keywords": sorted({*lost, *given}),
         "schema": model.settings,
-        "outputs": state.runner.outputs.to_json(),
-        "blueprint": spec.settings,
+        "outputs": to_json(state.runner.outputs),
+        "blueprint": to_json(replace(state.spec, statistics={})),
         "fingerprint": fingerprint,
-        "matched_user_object": known is not None and known.matched,
         "lexicon": word_tokenizer,
-        "fit_precision": report.pop("precision"),  # Version 0.1.0 refuses new keys in a report.
-        "report": report,
+        "report": state.report.to_dict(),
     }
     tensors = {f"{part}/{name}": x for part, named in parts.items() for name, x in named.items()}
-    version = max(model.settings.get("format_version", 1), 1 if method_version == 1 else 2)
-    if state.runner.outputs.kind == "score":  # Version 0.1.0 would take it for a probability.
-        version = 2
-    write_folder(folder, settings, tensors, _card(explainer, state), version)
+    write_folder(folder, settings, tensors, _card(explainer, state) + _contents(settings, tensors))
 
 
 def is_built_in(cls: type) -> bool:
@@ -128,28 +215,22 @@ class SavedExplainer:
         self.folder = locate(source, revision)
         self._settings, self._tensors = read_folder(self.folder)
         with self._reading():
+            migrate(self._settings, self._tensors)
             self.method: str = self._settings["method"]
             self.built_in: bool = self._settings["built_in"]
             self._keywords = dict(self._settings["keywords"])
-            self.lost_keywords = tuple(self._settings.get("lost_keywords", ()))
-            word_tokenizer = self._settings.get("lexicon")
+            self.lost_keywords = tuple(self._settings["lost_keywords"])
+            word_tokenizer = self._settings["lexicon"]
             self.state = SavedState(
-                InputSpec.load(Saved(self._settings["blueprint"], self._part("statistics"))),
-                OutputSpace.from_json(self._settings["outputs"]),
+                from_json(
+                    InputSpec,
+                    self._settings["blueprint"] | {"statistics": self._part("statistics")},
+                ),
+                from_json(OutputSpace, self._settings["outputs"]),
                 self._part("networks"),
                 word_tokenizer and WordTokenizer.load(word_tokenizer, self._part("lexicon")),
                 Saved(dict(self._settings["schema"]), self._part("schema")),
-                self._settings.get("method_version", 1),
             )
-
-    def version_up_to(self, latest: int) -> int:
-        """Return the saved version of the method. Raise if it is newer than ``latest``."""
-        if self.state.version > latest:
-            raise ValueError(
-                f"{self.folder} holds version {self.state.version} of {self.method}, which is "
-                f"newer than this captum_amortized has ({latest}). Upgrade the package."
-            )
-        return self.state.version
 
     def find_class(self, asked: type[T]) -> type[T]:
         """Return ``asked``, or its built-in subclass that was saved.
@@ -212,13 +293,11 @@ class SavedExplainer:
             if (known := self._settings["fingerprint"]) is not None:
                 probes = Saved(known["probes"], self._part("probes"))
                 logits = self._part("fingerprint")["logits"]
-                matched = self._settings.get("matched_user_object", False)
-                half, quantized = known["half_precision"], known.get("quantized", False)
-                fingerprint = Fingerprint(probes, logits, half, matched, quantized)
-            precision = self._settings.get("fit_precision", "model")
-            report = Report.from_dict({**self._settings["report"], "precision": precision})
+                flags = (known[name] for name in ("half_precision", "matched", "quantized"))
+                fingerprint = Fingerprint(probes, logits, *flags)
+            report = Report.from_dict(self._settings["report"])
             calibration = Calibration.load(self._part("calibration"))
-        runner = QueryRunner(model.with_batch_limit(max_examples_per_batch), self.state.outputs)
+        runner = QueryRunner(model, max_examples_per_batch, self.state.outputs)
         word_tokenizer = self.state.word_tokenizer
         return FittedState(
             runner,
@@ -243,17 +322,19 @@ class SavedExplainer:
         refusal = f"The explainer in {self.folder} was fitted {other}: this one"
         try:
             probes = state.model.encode_probes(known.probes)
-            check_reproduced(state.runner, probes)
-            logits = self.state.outputs.to_logits(raw := run_model(state.model, probes))
+            state.runner.check_reproduced(probes)
+            logits = self.state.outputs.to_logits(raw := state.runner.raw(probes))
         except (ValueError, RuntimeError, IndexError, TypeError) as error:
             raise OtherModelError(f"{refusal} fails on its probes ({error}).") from error
         if known.differs_from(logits, state.runner):
             raise OtherModelError(f"{refusal} gives other outputs on its probes.")
         self._check_backbone(frozen_states(state.networks, probes))
-        if mismatch := state.model.find_mismatch(probes, raw, None):
+        try:
+            state.runner.check(None, (probes, raw))
+        except OtherPredictionError as error:
             if known.matched:
-                raise OtherModelError(mismatch)
-            warn(f"{mismatch} This explainer was fitted without that check, so fit it again.")
+                raise OtherModelError(str(error)) from None
+            warn(f"{error} This explainer was fitted without that check, so fit it again.")
 
     def _check_backbone(self, states: Tensor | None) -> None:
         known = self._part("fingerprint").get("backbone")
@@ -269,7 +350,13 @@ class SavedExplainer:
 
     @contextmanager
     def _reading(
-        self, errors: tuple[type[Exception], ...] = (KeyError, TypeError, AttributeError)
+        self,
+        errors: tuple[type[Exception], ...] = (
+            KeyError,
+            TypeError,
+            AttributeError,
+            ValidationError,
+        ),
     ) -> Iterator[None]:
         try:
             yield
@@ -294,3 +381,24 @@ def _card(explainer: object, state: FittedState) -> str:
         f'    explainer = {cls.__name__}.from_pretrained("this folder"{arguments})\n\n'
         f"## Quality\n\n{report}\n"
     )
+
+
+def _contents(settings: dict[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    """Return the part of the model card that lists what the folder holds beside the weights."""
+    schema, probes = settings["schema"], (settings["fingerprint"] or {}).get("probes", {})
+    named = {
+        *tensors,
+        *(f"schema/{name}" for name, x in (schema | schema.get("bound", {})).items() if x),
+    }
+    named |= {"arguments"} if probes.get("args") else set()
+    held = [text for start, text in _CONTENTS.items() if any(x.startswith(start) for x in named)]
+    rule = (
+        "It holds no word, token id, hash or cell that fewer than five distinct training inputs "
+        "have, apart from the settings that were given to it."
+        if settings["blueprint"]["is_private"] and not schema.get("table", {}).get("has_rare")
+        else "**It may hold words, ids or cells of single inputs, because it began as an earlier "
+        "version's explainer, or with a table of under ten rows. Fit it again, on more inputs and "
+        "without `init_from`, before you share it.**"
+    )
+    listed = "".join(f"- {text}\n" for text in ("The names of the model's outputs", *held))
+    return f"\n## What this folder holds\n\n{rule} Beside the weights and the report:\n\n{listed}"

@@ -1,18 +1,29 @@
 """A probe that predicts the class from the selected positions, without seeing their contents."""
 
+from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_amortized.report.significance import critical_z
-
 _MOST_EXAMPLES = 2000
 _RIDGE = 1.0
 _CONFIDENCE = 0.999
 #: A smaller gain in accuracy is ignored, since a class's evidence may really favour some positions.
 SMALLEST_GAIN = 0.1
+
+
+def critical_z(confidence: float) -> float:
+    """Return how many standard errors above zero an estimate must be to count as significant."""
+    return NormalDist().inv_cdf(confidence)
+
+
+def is_clear_gain(gains: Tensor, confidence: float) -> bool:
+    """Return whether two or more paired differences have a mean significantly above zero."""
+    if len(gains) < 2:
+        return False
+    return bool(gains.mean() > critical_z(confidence) * gains.std() / len(gains) ** 0.5)
 
 
 class MaskProbeResult(NamedTuple):

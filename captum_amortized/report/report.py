@@ -7,9 +7,10 @@ from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import Any
 
-from captum_amortized.core.ranking import describe_k
-from captum_amortized.display.tables import text_table
+from captum_amortized.core.features import describe_k
+from captum_amortized.display.layout import text_table
 from captum_amortized.errors import check_number
+from captum_amortized.files.packing import from_json
 
 _MOST_CLASSES_SHOWN = 12
 _LIME_QUERIES = 200
@@ -24,8 +25,9 @@ class Quality:
 
     Attributes:
         n_examples: The number of inputs.
-        post_hoc_accuracy: How often the top features alone give the same prediction. Higher is
-            better. ``None`` for regression.
+        post_hoc_accuracy: How often the top features alone give the explained class, which is the
+            predicted one unless ``target`` says otherwise. Higher is better. ``None`` for
+            regression.
         sufficiency: The drop in probability with only the top features. Lower is better.
         comprehensiveness: The drop in probability without the top features. Higher is better.
         random: The same metrics for a random ranking of the same inputs' features.
@@ -46,7 +48,7 @@ class Report(Quality):
         method: The method's name.
         output: How the model's outputs were interpreted.
         k: The count or share of features that was kept or removed.
-        per_class: The quality for each predicted class that occurred.
+        per_class: The quality for each class that was explained.
         rare_classes: Classes that were predicted too rarely for reliable figures.
         queries: How many examples the model was run on, by the fit or by ``evaluate``.
         precision: The numeric path of the fit's training queries: ``"bfloat16"``, ``"onednn"``
@@ -65,6 +67,10 @@ class Report(Quality):
         majority: The share of the most common predicted class.
         word_list: For a fit on texts, the comprehensiveness of one fixed list of words for each
             class. An explainer that does no better has learned nothing about context.
+        correlation: For signed scores, how well they foretell a real removal. ``k`` random
+            features are removed from each input, and this is the Pearson correlation, over the
+            inputs, between their summed scores and the fall in log-odds. It needs 20 inputs.
+        runner_up_correlation: The same for the second likeliest of three or more classes.
         seconds_per_query: The model's time for one input with features removed.
         seconds_per_explanation: The explainer's time for one input, including the prediction.
     """
@@ -87,6 +93,8 @@ class Report(Quality):
     mask_accuracy: float | None = None
     majority: float | None = None
     word_list: float | None = None
+    correlation: float | None = None
+    runner_up_correlation: float | None = None
     seconds_per_query: float = field(default=0.0, compare=False)
     seconds_per_explanation: float = field(default=0.0, compare=False)
 
@@ -112,14 +120,9 @@ class Report(Quality):
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Report":
         """Rebuild a report from the result of :meth:`to_dict`."""
-        rebuilt: dict[str, Any] = {
-            "random": _quality(values["random"]),
-            "per_class": {label: _quality(x) for label, x in values["per_class"].items()},
-            "rare_classes": tuple(values["rare_classes"]),
-            "warnings": tuple(values["warnings"]),
-        }
-        rebuilt |= {} if values["n_examples"] else dict.fromkeys(_FIGURES, math.nan)
-        return cls(**values | rebuilt)
+        return from_json(
+            cls, values | ({} if values["n_examples"] else dict.fromkeys(_FIGURES, math.nan))
+        )
 
     def __repr__(self) -> str:
         if not self.n_examples:
@@ -133,7 +136,7 @@ class Report(Quality):
         lines.append(trained + cost if self.n_trained else cost)
         if self.precision != "model":
             lines.append(f"Training queries used {self.precision}; this report did not.")
-        if self.n_trained and math.isfinite(count := self.break_even()):
+        if self.n_trained and not self.warnings and math.isfinite(count := self.break_even()):
             lines.append(
                 f"Against Lime with {_LIME_QUERIES} samples, the fit pays off after {count:,} "
                 "explanations."
@@ -152,6 +155,10 @@ class Report(Quality):
     def _checks(self) -> Iterator[str]:
         if self.agreement is not None:
             yield f"Its own predictions agree with the {self.agrees_with}: {self.agreement:.1%}."
+        if self.correlation is not None:
+            rival = self.runner_up_correlation
+            second = "" if rival is None else f", and for the runner-up {rival:z.2f}"
+            yield f"Correlation of the scores with real removals: {self.correlation:z.2f}{second}."
         if self.word_list is not None:
             yield f"A fixed word list for each class has comprehensiveness {self.word_list:.2f}."
         if self.mask_accuracy is not None:
@@ -186,10 +193,3 @@ class Report(Quality):
 
 def _with_random(quality: Quality, name: str) -> str:
     return f"{getattr(quality, name):z.2f} ({getattr(quality.random, name):z.2f})"
-
-
-def _quality(values: dict[str, Any] | None) -> Quality | None:
-    if values is None:
-        return None
-    rebuilt: dict[str, Any] = {"random": _quality(values["random"])}
-    return Quality(**values | rebuilt)

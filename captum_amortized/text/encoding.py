@@ -2,18 +2,30 @@
 
 import copy
 from collections.abc import Container, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from captum_amortized.errors import check_choice
-from captum_amortized.text.clipping import needed_spans
-from captum_amortized.text.options import TokenOptions
-from captum_amortized.text.spans import Span, Splitter, find_spans, group_tokens
+from captum_amortized.text.spans import (
+    WORD_RULE,
+    Span,
+    Splitter,
+    find_spans,
+    group_tokens,
+    needed_spans,
+)
+
+_PASSED_ON = (
+    "add_special_tokens",
+    "split_special_tokens",
+    "return_token_type_ids",
+    "pad_to_multiple_of",
+    "padding_side",
+)
 
 Text = str | tuple[str, str]
 
@@ -24,6 +36,50 @@ GRANULARITIES = ("word", "token", "sentence")
 
 #: The baseline id that stands for "delete this token". No vocabulary has it.
 DELETED = -1
+
+
+@dataclass(frozen=True)
+class TokenOptions:
+    """How texts become tokens. The last five are the tokenizer's keywords of the same names.
+
+    Attributes:
+        truncation: Which text of a pair is cut, as in the tokenizer's keyword.
+        pad_to: The length to which every text is padded, if any.
+    """
+
+    truncation: str = "longest_first"
+    pad_to: int | None = None
+    add_special_tokens: bool = True
+    split_special_tokens: bool | None = None
+    return_token_type_ids: bool | None = None
+    pad_to_multiple_of: int | None = None
+    padding_side: str | None = None
+
+    @classmethod
+    def of_pipeline(cls, pipeline: Any, tokenizer: Any) -> tuple["TokenOptions", int | None]:
+        """Return a pipeline's options, and the length at which it truncates if it sets one."""
+        given = {name: getattr(x, "value", x) for name, x in pipeline._preprocess_params.items()}
+        length, padding = given.get("max_length"), given.get("padding", False)
+        truncation = given.get("truncation")
+        if truncation is None:  # As in transformers, max_length alone switches truncation on.
+            truncation = padding is False
+        options = {name: given[name] for name in _PASSED_ON if given.get(name) is not None}
+        if truncation in ("only_first", "only_second"):
+            options["truncation"] = truncation
+        if padding == "max_length":
+            options["pad_to"] = length or tokenizer.model_max_length
+        if padding in (False, "do_not_pad"):
+            options.pop("pad_to_multiple_of", None)
+        side = options.pop("padding_side", tokenizer.padding_side)
+        pads = "pad_to" in options or "pad_to_multiple_of" in options
+        limit = None if truncation in (False, "do_not_truncate") else length
+        return cls(**options, padding_side=side if pads else None), limit
+
+    def padding(self, length: int) -> tuple[int, int]:
+        """Return how many pad tokens go before and after a text of ``length`` tokens."""
+        total = max(length, self.pad_to or 0)
+        total += -total % (self.pad_to_multiple_of or 1)
+        return (total - length, 0) if self.padding_side == "left" else (0, total - length)
 
 
 @dataclass(frozen=True)
@@ -64,20 +120,87 @@ class TextBatch:
         located = zip(self.segments[row], self.offsets[row], strict=True)
         return tuple(parts[segment][start:end] for segment, (start, end) in located)
 
+    def to(self, device: torch.device | None) -> Self:
+        """Return the batch with its tensors on ``device``."""
+        moved: dict[str, Any] = {
+            k: x.to(device) for k, x in vars(self).items() if isinstance(x, Tensor)
+        }
+        return replace(self, **moved)
+
+    def describe(self, row: int) -> dict[str, Any]:
+        """Return the fields of an ``Explanation`` that describe one text."""
+        return {
+            "features": self.features(row),
+            "text": self.texts[row],
+            "offsets": self.offsets[row],
+            "segments": self.segments[row],
+            "truncated": self.truncated[row],
+        }
+
 
 def text_parts(text: Text) -> tuple[str, ...]:
     """Return the one or two strings of a text."""
     return (text,) if isinstance(text, str) else text
 
 
+class Backend:
+    """A copy of a fast tokenizer's backend, which neither pads nor truncates until it is told to.
+
+    Calling a Hugging Face tokenizer itself would overwrite the user's settings for those.
+    """
+
+    tokenizer: Any
+
+    def __init__(self, tokenizer: Any, splits_special: bool | None = None) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise TypeError(
+                "tokenizer must be a fast Hugging Face tokenizer, which knows character offsets; "
+                f"got {type(tokenizer).__name__}. Load it with AutoTokenizer.from_pretrained()."
+            )
+        splits = tokenizer.split_special_tokens if splits_special is None else splits_special
+        self.__setstate__((copy.deepcopy(tokenizer.backend_tokenizer), splits))
+        self.tokenizer.no_padding()
+        self.tokenizer.no_truncation()
+
+    def plain(self, *parts: str) -> Any:
+        """Return the encoding of a text without special tokens."""
+        return self.tokenizer.encode(*parts, add_special_tokens=False)
+
+    def __getstate__(self) -> tuple[Any, bool]:
+        """Add the one setting that a backend leaves out of its own pickle."""
+        return self.tokenizer, self.tokenizer.encode_special_tokens
+
+    def __setstate__(self, state: tuple[Any, bool]) -> None:
+        self.tokenizer, self.tokenizer.encode_special_tokens = state
+
+
+class Tokens(NamedTuple):
+    """One text or pair as the model reads it.
+
+    Attributes:
+        ids: The token ids.
+        types: Their token types.
+        owners: The text (0 or 1) that each token comes from, or ``None`` if it was added.
+        offsets: Each token's characters in that text.
+        kept: The span of each text that was tokenized.
+        is_cut: Whether the model reads only part of it.
+    """
+
+    ids: list[int]
+    types: list[int]
+    owners: list[int | None]
+    offsets: list[Span]
+    kept: list[Span]
+    is_cut: bool
+
+
 class TextEncoder:
     """Tokenizes texts, groups the tokens into features, and sets what a removed token becomes.
 
-    It works on a copy of the tokenizer's backend, since calling a Hugging Face tokenizer
-    overwrites its truncation and padding settings.
-
     Attributes:
         fixed: The text of a pair (0 or 1) that has no features, if any.
+        rule: The version of the rule for features. See ``WORD_RULE``.
+        prompt: What the model reads before each text. It has no features.
     """
 
     def __init__(
@@ -89,17 +212,16 @@ class TextEncoder:
         pad_id: int,
         options: TokenOptions | None = None,
         fixed: int | None = None,
+        rule: int = WORD_RULE,
+        prompt: str = "",
     ) -> None:
         if fixed is not None and (type(fixed) is not int or fixed not in (0, 1)):
             raise ValueError(f"fixed must be 0 or 1, for a text of each pair; got {fixed!r}.")
         if not callable(granularity):
             check_choice("granularity", granularity, GRANULARITIES)
         check_choice("removal", removal, ("delete", "mask", "pad"))
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            raise TypeError(
-                "tokenizer must be a fast Hugging Face tokenizer, which knows character offsets; "
-                f"got {type(tokenizer).__name__}. Load it with AutoTokenizer.from_pretrained()."
-            )
+        self.pad_id, self.options = pad_id, options or TokenOptions()
+        self._backend = Backend(tokenizer, self.options.split_special_tokens)
         replacement = DELETED if removal == "delete" else getattr(tokenizer, f"{removal}_token_id")
         if replacement is None:
             raise ValueError(
@@ -108,26 +230,21 @@ class TextEncoder:
             )
         self.granularity, self.removal, self.max_length = granularity, removal, max_length
         self.replacement: int = replacement
-        self.fixed = fixed
-        self.pad_id, self.options = pad_id, options or TokenOptions()
-        self.links = "split" if self.options.word_rule == 1 else "whole"
-        types, split = self.options.return_token_type_ids, self.options.split_special_tokens
+        self.rule, self.prompt = rule, prompt
+        self.fixed, types = fixed, self.options.return_token_type_ids
         self._has_types = (
             "token_type_ids" in tokenizer.model_input_names if types is None else types
         )
-        splits = tokenizer.split_special_tokens if split is None else split
-        self._backend = copy.deepcopy(tokenizer.backend_tokenizer)
-        self._backend.encode_special_tokens = splits
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._drops_spaces = self._backend.encode("#a").ids == self._backend.encode("# a").ids
-        pair = self._backend.encode("a", "a")
+        self._drops_spaces = (
+            self._backend.tokenizer.encode("#a").ids == self._backend.tokenizer.encode("# a").ids
+        )
+        pair = self._backend.tokenizer.encode("a", "a")
         added = [i for i, flag in zip(pair.ids, pair.special_tokens_mask, strict=True) if flag]
         #: The ids of separators and padding. Unknown and mask tokens count as text.
         self.structural_ids = {*added, tokenizer.pad_token_id} - {None}
         # Ids cannot show whether a separator was typed or added, so a typed one is no feature.
         self._never_features: set[int] = set()
-        if self.options.word_rule > 1:
+        if self.rule > 1:
             if tokenizer.unk_token_id != tokenizer.eos_token_id:
                 self.structural_ids -= {tokenizer.unk_token_id}  # It may double as the pad token.
             self._never_features = self.structural_ids
@@ -135,70 +252,84 @@ class TextEncoder:
         if max_length is not None:
             if max_length <= len(added) * self.options.add_special_tokens:
                 raise ValueError(f"max_length={max_length} leaves no room beside special tokens.")
-            self._backend.enable_truncation(
+            self._backend.tokenizer.enable_truncation(
                 max_length, strategy=self.options.truncation, direction=self._side
             )
 
-    def __getstate__(self) -> tuple[dict[str, Any], bool]:
-        """Add the one setting that a tokenizer's backend leaves out of its own pickle."""
-        return vars(self), self._backend.encode_special_tokens
-
-    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
-        vars(self).update(state[0])
-        self._backend.encode_special_tokens = state[1]
-
-    def encode(self, texts: Sequence[Text], device: torch.device | None = None) -> TextBatch:
+    def encode(self, texts: Sequence[Text]) -> TextBatch:
         """Tokenize checked texts, and group their tokens into features."""
-        kept, encodings = self._tokenize(texts)
-        return self._batch(texts, encodings, map(self._group, texts, kept, encodings), device)
+        tokens = self.tokenize(texts)
+        return self.batch(texts, tokens, map(self.group, texts, tokens))
 
     @property
     def can_rebuild(self) -> bool:
         """Whether token ids alone show which tokens belong to features."""
         return self.fixed is None
 
-    def _tokenize(self, texts: Sequence[Text]) -> tuple[list[list[Span]], list[Any]]:
-        """Return the spans of each text that were tokenized, and the tokenizer's encodings."""
+    def tokenize(self, texts: Sequence[Text]) -> list[Tokens]:
+        """Return the tokens that the model reads of each text."""
         kept = list(map(self._needed_spans, texts))
-        return kept, self._backend.encode_batch(
-            list(map(_sliced, texts, kept)), add_special_tokens=self.options.add_special_tokens
+        sliced = (
+            _sliced(text, spans, self.prompt) for text, spans in zip(texts, kept, strict=True)
+        )
+        encodings = self._backend.tokenizer.encode_batch(
+            list(sliced), add_special_tokens=self.options.add_special_tokens
+        )
+        return list(map(self._tokens, encodings, kept))
+
+    def _tokens(self, encoding: Any, kept: list[Span]) -> Tokens:
+        owners, offsets, skipped = encoding.sequence_ids, encoding.offsets, len(self.prompt)
+        if skipped:
+            owners = [
+                x if end > skipped else None for x, (_, end) in zip(owners, offsets, strict=True)
+            ]
+            offsets = [(max(start - skipped, 0), end - skipped) for start, end in offsets]
+        if any(start for start, _ in kept):
+            shifts = (kept[owner or 0][0] for owner in owners)
+            offsets = [
+                (a + shift, b + shift) for (a, b), shift in zip(offsets, shifts, strict=True)
+            ]
+        return Tokens(
+            encoding.ids, encoding.type_ids, owners, offsets, kept, bool(encoding.overflowing)
         )
 
-    def _batch(
+    def batch(
         self,
         texts: Sequence[Text],
-        encodings: list[Any],
+        tokens: Sequence[Tokens],
         grouped: Iterable[Grouped],
-        device: torch.device | None,
     ) -> TextBatch:
+        """Pad tokenized and grouped texts into one batch."""
         groups, offsets, segments = zip(*grouped, strict=True)
-        pad = partial(pad_rows, device=device)
-        ids = pad([encoding.ids for encoding in encodings], self.pad_id)
-        feature_mask = pad(groups, 0)
+        ids = pad_rows([x.ids for x in tokens], self.pad_id)
+        feature_mask = pad_rows(groups, 0)
         return TextBatch(
             input_ids=ids,
             baselines=ids.masked_fill(feature_mask > 0, self.replacement),
             feature_mask=feature_mask,
-            attention_mask=pad([encoding.attention_mask for encoding in encodings], 0),
-            token_type_ids=pad([e.type_ids for e in encodings], 0) if self._has_types else None,
+            attention_mask=pad_rows([[1] * len(x.ids) for x in tokens], 0),
+            token_type_ids=pad_rows([x.types for x in tokens], 0) if self._has_types else None,
             texts=tuple(texts),
             offsets=offsets,
             segments=segments,
-            truncated=tuple(bool(encoding.overflowing) for encoding in encodings),
+            truncated=tuple(x.is_cut for x in tokens),
         )
 
     def token_spans(self, text: str) -> list[Span]:
         """Return the span of every token of ``text``, including those that truncation drops."""
         # The tokenizer raises if it may not cut the text that is too long.
         parts = ("", text) if self.options.truncation == "only_second" else (text,)
-        first = self._backend.encode(*parts, add_special_tokens=False)
+        first = self._backend.plain(*parts)
         return sorted(span for part in (first, *first.overflowing) for span in part.offsets)
 
     def room(self, *, is_pair: bool) -> int:
         """Return how many tokens the model reads beside its special ones."""
         assert self.max_length is not None
-        n_special = self._backend.num_special_tokens_to_add(is_pair)
-        return int(self.max_length - n_special * self.options.add_special_tokens)
+        n_special = self._backend.tokenizer.num_special_tokens_to_add(is_pair)
+        n_added = n_special * self.options.add_special_tokens + len(
+            self._backend.plain(self.prompt)
+        )
+        return int(self.max_length - n_added)
 
     def rebuild(
         self, ids: Sequence[int], granularity: str, *, guess: bool = True
@@ -209,8 +340,8 @@ class TextEncoder:
         """
         if min(ids, default=0) < 0 or not self.can_rebuild:
             return None
-        links = self.links
-        if links == "whole" and self._drops_spaces:
+        rule, links = self.rule, ""
+        if rule > 1 and self._drops_spaces:
             links = "spaced" if guess else "split"
         mask: list[int] = []
         for structural, run in groupby(ids, key=self.structural_ids.__contains__):
@@ -218,12 +349,14 @@ class TextEncoder:
             if structural:
                 mask += [0] * len(piece)
                 continue
-            text = self._backend.decode(piece, skip_special_tokens=False)
-            encoding = self._backend.encode(text, add_special_tokens=False)
+            text = self._backend.tokenizer.decode(piece, skip_special_tokens=False)
+            encoding = self._backend.plain(text)
             if encoding.ids != piece:
                 return None
             tokens = encoding.offsets
-            groups, _ = group_tokens(text, tokens, find_spans(text, tokens, granularity, links))
+            groups, _ = group_tokens(
+                text, tokens, find_spans(text, tokens, granularity, rule, links)
+            )
             before = max(mask, default=0)
             mask += [before + group + 1 if group >= 0 else 0 for group in groups]
         return mask
@@ -240,24 +373,22 @@ class TextEncoder:
             return [(0, len(part)) for part in parts]
         return needed_spans(parts, self.token_spans, self.max_length, keep_end=self._side == "left")
 
-    def _group(
-        self, text: Text, kept: list[Span], encoding: Any, spared: Container[int] = ()
-    ) -> Grouped:
-        """Group the encoding of ``kept`` spans. Tokens at ``spared`` positions join no feature."""
-        owners, token_spans, ids = encoding.sequence_ids, encoding.offsets, encoding.ids
-        mask, never = [0] * len(owners), self._never_features
+    def group(self, text: Text, read: Tokens, spared: Container[int] = ()) -> Grouped:
+        """Group a text's tokens into features. Those at ``spared`` positions join none."""
+        ids, _, owners, token_spans, kept, _ = read
+        mask, never, rule = [0] * len(owners), self._never_features, self.rule
         offsets: list[Span] = []
         segments: list[int] = []
         for segment, (part, (start, end)) in enumerate(zip(text_parts(text), kept, strict=True)):
             if segment == self.fixed and not isinstance(text, str):
                 continue
             positions = [i for i, owner in enumerate(owners) if owner == segment]
-            tokens = _shifted([token_spans[i] for i in positions], start)
+            tokens = [token_spans[i] for i in positions]
             if callable(self.granularity):  # The user's function sees the whole text.
-                found = find_spans(part, tokens, self.granularity)
+                found = find_spans(part, tokens, self.granularity, rule)
             else:
                 within = _shifted(tokens, -start)
-                found = find_spans(part[start:end], within, self.granularity, self.links)
+                found = find_spans(part[start:end], within, self.granularity, rule)
                 found = _shifted(found, start)
             pairs = zip(positions, tokens, strict=True)
             # White space next to a separator stays on its own side, as in ``rebuild``.
@@ -272,16 +403,16 @@ class TextEncoder:
         return mask, tuple(offsets), tuple(segments)
 
 
-def _sliced(text: Text, spans: list[Span]) -> Text:
+def _sliced(text: Text, spans: list[Span], prompt: str) -> Text:
     first, *second = (x[a:b] for x, (a, b) in zip(text_parts(text), spans, strict=True))
-    return (first, second[0]) if second else first
+    return (prompt + first, second[0]) if second else prompt + first
 
 
 def _shifted(spans: list[Span], shift: int) -> list[Span]:
     return [(start + shift, end + shift) for start, end in spans] if shift else spans
 
 
-def pad_rows(rows: Sequence[list[int]], value: int, device: torch.device | None) -> Tensor:
+def pad_rows(rows: Sequence[list[int]], value: int) -> Tensor:
     """Stack lists of integers into one tensor, padded on the right with ``value``."""
     width = max(1, *map(len, rows))
-    return torch.tensor([row + [value] * (width - len(row)) for row in rows], device=device)
+    return torch.tensor([row + [value] * (width - len(row)) for row in rows])

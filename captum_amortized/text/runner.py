@@ -4,18 +4,22 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from captum_amortized.core.compiled import is_quantized
-from captum_amortized.core.model import Layers
-from captum_amortized.core.tolerance import is_half_precision, values_differ
+from captum_amortized.core.model import ATTENTION_GATES, VALUE_GATES, Layers
+from captum_amortized.core.modules import is_quantized, weights_dtype
+from captum_amortized.core.precision import AS_GIVEN, is_half_precision, numeric_path
+from captum_amortized.core.reference import Shortcuts
+from captum_amortized.core.scope import current_scope
 from captum_amortized.errors import warn
-from captum_amortized.text.encoding import DELETED, TextBatch
-from captum_amortized.text.options import TokenOptions
+from captum_amortized.text.attention import INTERFACE, best_reader, gated
+from captum_amortized.text.encoding import DELETED, TextBatch, TokenOptions
 
 #: The model's keyword arguments, each of shape ``(B, L)``.
 Inputs = dict[str, Tensor]
@@ -31,7 +35,6 @@ TRIAL_TEXTS = (
 )
 
 # Which rows share a call, and whether a pipeline's own padding is added. The fastest comes first.
-# A checkpoint records an index into this list.
 _BATCHINGS = (
     ("all", False),
     ("same length", False),
@@ -41,7 +44,6 @@ _BATCHINGS = (
 )
 #: The way of batching that gives each text its own call.
 SINGLY = len(_BATCHINGS) - 1
-_ROUNDING = 2e-4
 _NEVER_TOO_SHORT = 12
 _SHAPE_ERROR = re.compile("shape|must match|Kernel size|out of bounds")
 
@@ -49,27 +51,28 @@ _SHAPE_ERROR = re.compile("shape|must match|Kernel size|out of bounds")
 class TokenRunner(ABC):
     """Runs a model on ids in which some tokens are deleted.
 
-    Some models read their padding, and a quantized one is affected by the other rows. The first
-    call therefore tries the ways of batching, and keeps the fastest that matches single texts.
+    Some models read their padding, and a quantized one is affected by the other rows. A way of
+    batching is therefore a shortcut, which must match the calls on single texts.
 
     Attributes:
-        model: The user's model.
         pad_id: The id that fills the rows of a batch.
         options: How the user's pipeline pads.
         trial: The encoded ``TRIAL_TEXTS``.
-        batching: The index of the chosen way of batching, or ``None`` before the first call.
+        shortcuts: Which ways of batching have matched.
         inner: The transformers model inside ``model``, if there is one.
         hidden_layers: The hidden states that an explainer reads by default.
     """
 
     options: TokenOptions
     trial: TextBatch
+    shortcuts: Shortcuts
     inner: Any = None
     hidden_layers: Layers = ()
 
     def __init__(self, model: nn.Module, tokenizer: Any, pad_id: int | None = None) -> None:
-        self.model = model
-        self.batching: int | None = None
+        self.model, self._is_quantized = model, is_quantized([model])
+        # Gates act only beside some token that has none.
+        self._has_special_tokens = getattr(tokenizer, "num_special_tokens_to_add", int)() > 0
         edge_ids = [getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos")]
         pad_ids = [pad_id, getattr(tokenizer, "pad_token_id", None), *reversed(edge_ids), 0]
         self.pad_id: int = next(i for i in pad_ids if i is not None)
@@ -80,20 +83,41 @@ class TokenRunner(ABC):
     def embedding(self) -> nn.Module:
         """The module that embeds the input ids."""
 
-    @abstractmethod
     def position_limit(self) -> int | None:
         """Return the most tokens that the model can read, if that is known."""
+        return None
 
-    @abstractmethod
     def _call(self, inputs: Inputs, embeddings: Tensor | None, layers: Layers) -> Result:
         """Call the model once. ``embeddings`` replace those of the ids."""
+        raise NotImplementedError
 
     def facts(self) -> dict[str, Any]:
         """Return the fields of ``ModelInfo`` that say what can be read inside the model."""
         facts = {"root": self.model, "hidden_layers": self.hidden_layers}
         with suppress(TypeError):
             facts |= {"embedding": self.embedding, "offers_embeddings": self.inner is not None}
+            facts["gate_level"] = ATTENTION_GATES if self._gates_attention else VALUE_GATES
         return facts
+
+    @cached_property
+    def _gates_attention(self) -> bool:
+        """Whether the model has the attention interface, and is no function, which has no copy."""
+        is_module = self.inner is not None and not hasattr(self.model, "function")
+        return is_module and self._has_special_tokens and best_reader(self.inner) == INTERFACE
+
+    def _with_gates(
+        self, model: nn.Module, inputs: Inputs, embeddings: Tensor | None
+    ) -> tuple[nn.Module, Inputs, Tensor | None]:
+        """Apply any gates in the attention mask: to the attention, or else to the embeddings."""
+        if not (gates := inputs["attention_mask"]).is_floating_point():
+            return model, inputs, embeddings
+        plain = inputs | {"attention_mask": gates.bool().long()}
+        if not self._gates_attention:
+            own = self.embedding(inputs["input_ids"]) if embeddings is None else embeddings
+            return model, plain, own * gates[..., None].to(own)
+        # Mean pooling reads the gates in the mask, but a decoder may count positions by it.
+        is_decoder = any(getattr(x, "is_causal", False) for x in self.inner.modules())
+        return gated(model, gates[:, None]), plain if is_decoder else inputs, embeddings
 
     def _group_keys(self, inputs: Inputs) -> Tensor | None:
         """Return a number for each row, if only rows with equal numbers can share a call."""
@@ -108,15 +132,14 @@ class TokenRunner(ABC):
         *,
         layers: Layers = (),
         trim: bool = False,
-        batching: int | None = None,
     ) -> Result:
         """Return the logits, and the states of ``layers`` at the tokens' original positions.
 
         Without ``trim``, the model sees tensors of the caller's shape where it can, as Captum's
-        layer methods expect. ``batching`` overrides the chosen way of batching.
+        layer methods expect. An ``attention`` of floats holds the tokens' gates.
         """
-        batching = self.choose_batching(ids.device) if batching is None else batching
         present = attention.bool() & (ids != DELETED)
+        batching = self._fastest_batching(ids.device)
         if batching and not trim and _has_captum_hooks(self.model):
             if batching > 1 or not present.all():
                 warn(
@@ -124,6 +147,31 @@ class TokenRunner(ABC):
                     "methods need one padded call. Pass one text at a time, with removal='mask'."
                 )
             batching = 0
+        tensors = (ids, attention * present, types, embeddings)
+        lengths, half = present.sum(dim=1).tolist(), self.is_half
+        known = self.shortcuts.known((), lengths, half=half) if len(ids) > 1 else batching
+        is_captums = torch.is_grad_enabled() or (not trim and _has_captum_hooks(self.model))
+        if known is not None or is_captums:
+            way = batching if is_captums or known is None else known
+            return self._call_packed(tensors, layers, way, trim=trim)
+
+        def run(way: int, rows: list[int]) -> Result:
+            taken = [x if x is None or len(rows) == len(x) else x[rows] for x in tensors]
+            return self._call_packed(taken, layers, way, trim=trim or way == SINGLY)
+
+        return self.shortcuts.check((), run, itemgetter(0), lengths, half=half, fastest=batching)
+
+    @property
+    def is_half(self) -> bool:
+        """Whether the model now computes in less than float32."""
+        return is_half_precision(weights_dtype([self.model]))
+
+    def _call_packed(
+        self, tensors: Sequence[Any], layers: Layers, batching: int, *, trim: bool
+    ) -> Result:
+        """Close the gaps that deleted tokens leave, call the model, and put its states back."""
+        ids, attention, types, embeddings = tensors
+        present = attention.bool()
         lengths = present.sum(dim=1, keepdim=True)
         width = max(int(lengths.max()), 1) if trim else ids.shape[1]
         order = (~present).byte().argsort(dim=1, stable=True)[:, :width]
@@ -135,6 +183,10 @@ class TokenRunner(ABC):
             "input_ids": packed.masked_fill(~attended, self.pad_id),
             "attention_mask": attended.long(),
         }
+        if attention.is_floating_point():
+            inputs["attention_mask"] = (
+                attention[rows, order].masked_fill(lengths == 0, 1) * attended
+            )
         if types is not None:
             inputs["token_type_ids"] = types[rows, order] * attended
         embeddings = None if embeddings is None else embeddings[rows, order]
@@ -145,43 +197,27 @@ class TokenRunner(ABC):
         source = packed_positions(present)
         return logits, [layer[rows, source] for layer in states]
 
-    def choose_batching(self, device: torch.device | None) -> int:
-        """Return the way of batching, which is found by trying if it is not known yet."""
-        if self.batching is None:
-            with torch.no_grad(), torch.random.fork_rng([]):
-                self.batching = self._fastest_exact_batching(device)
-        return self.batching
+    def _fastest_batching(self, device: torch.device) -> int:
+        size = min(current_scope().max_examples, len(TRIAL_TEXTS))
 
-    def batch_more_carefully(self) -> bool:
-        """Move to the next way of batching, or return ``False`` if there is none."""
-        if self.batching is None or self.batching == SINGLY:
-            return False
-        self.batching += 1
-        return True
+        def trial(way: int) -> Tensor:
+            parts = self.trial.input_ids, self.trial.attention_mask, self.trial.token_type_ids, None
+            batches = (
+                [x if x is None else x[rows].to(device) for x in parts]
+                for rows in torch.arange(len(TRIAL_TEXTS)).split(size)
+            )
+            with numeric_path(AS_GIVEN):
+                return torch.cat([self._call_packed(x, (), way, trim=True)[0] for x in batches])
 
-    def _fastest_exact_batching(self, device: torch.device | None) -> int:
-        if is_quantized([self.model]):  # Two rows may share their scale by chance, so do not try.
+        if self._is_quantized:  # Two rows may share their scale by chance, so do not try.
             return SINGLY
-        parts = (self.trial.input_ids, self.trial.attention_mask, self.trial.token_type_ids)
-        ids, attention, types = (None if x is None else x.to(device) for x in parts)
-        assert ids is not None
-        assert attention is not None
-        own = self(ids, attention, types, None, trim=True, batching=SINGLY)[0]
-        half = is_half_precision(own.dtype) or torch.get_float32_matmul_precision() != "highest"
-        for batching in range(SINGLY):
-            try:
-                found = self(ids, attention, types, None, trim=True, batching=batching)[0]
-            except ValueError:  # A decoder without a pad token refuses any batch.
-                continue
-            if not values_differ(own, found, half=half, tolerance=_ROUNDING):
-                return batching
-        return SINGLY
+        return self.shortcuts.choose(("trial", size > 1), trial, half=self.is_half)
 
     def _call_in_groups(
         self, inputs: Inputs, embeddings: Tensor | None, layers: Layers, batching: int
     ) -> Result:
         """Call the model once for each group of rows that it can read together."""
-        (sharing, pads), lengths = _BATCHINGS[batching], inputs["attention_mask"].sum(dim=1)
+        (sharing, pads), lengths = _BATCHINGS[batching], inputs["attention_mask"].bool().sum(dim=1)
         keys, full_width = self._group_keys(inputs), inputs["input_ids"].shape[1]
         if keys is None and sharing == "all":
             return self._call(inputs, embeddings, layers)

@@ -1,14 +1,22 @@
 """Finding a text's features as character spans, and the tokens that make up each one."""
 
+import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from operator import index
 
 import regex
+import sentencex
 
 Span = tuple[int, int]
 Splitter = Callable[[str], Iterable[Span]]
+
+#: The version of the rules that turn inputs into tokens and features. A saved explainer keeps its
+#: own. Rule 2 keeps links, addresses, hashtags and mentions whole, and never makes a feature of a
+#: typed separator token. Rule 3 takes sentences from ``sentencex``, and follows a retrieval model's
+#: roles, a tagger's stride, and how a language model begins an answer and ends a label.
+WORD_RULE = 3
 
 # Each character of a script without spaces is a span, so its features end up being tokens.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
@@ -49,11 +57,24 @@ _WORDS = {
     )
     for name, link in (("split", ""), ("whole", _LINK), ("spaced", _SPACED_LINK))
 }
+# A line break ends a sentence, unless it wraps a long line in the middle of one. So does a mark
+# that stands alone, as in tokenized text.
+_LINE_END = regex.compile(r"\n(?!\p{Ll})|(?<![^\n]{40})\n|(?<=\w [.!?]) (?=\w)")
+# The ends of sentences under rules 1 and 2.
 _SENTENCE_END = regex.compile(
     r"(?<!\b(?:(?i:mrs?|ms|dr|prof|st|jr|sr|vs|e\.g|i\.e)|\p{Lu}))[.!?\u2026]+[\"'\p{Pe}\p{Pf}]*(?=\s)"
     r"|[\u3002\uff01\uff1f]+[\p{Pe}\p{Pf}]*"
     r"|\n"
 )
+
+#: The tags around a reasoning model's thought. A chat template may have written the first.
+START_OF_THOUGHT = re.compile(r"<[\w:]*think\w*>|\[THINK\]")
+END_OF_THOUGHT = re.compile(r"</[\w:]*think\w*>|\[/THINK\]")
+
+# Tokens near a cut may differ from those of the whole text. A word has at most about 100.
+_SPARE_TOKENS = 128
+_CHARACTERS_PER_TOKEN = 8
+_TOKENS_AHEAD = 16
 
 
 def word_spans(text: str, links: str = "whole") -> list[Span]:
@@ -68,20 +89,30 @@ def word_spans(text: str, links: str = "whole") -> list[Span]:
     return [match.span() for match in _WORDS[links].finditer(text)]
 
 
-def sentence_spans(text: str) -> list[Span]:
+def sentence_spans(text: str, rule: int = WORD_RULE) -> list[Span]:
     """Return the spans of sentences. Line breaks end them, and abbreviations do not."""
-    cuts = [0, *(match.end() for match in _SENTENCE_END.finditer(text)), len(text)]
-    return _trim_all(text, pairwise(cuts))
+    pattern = _LINE_END if rule >= 3 else _SENTENCE_END
+    cuts = {0, *(match.end() for match in pattern.finditer(text)), len(text)}
+    if rule >= 3:  # Its English rules know the full stops of other scripts too.
+        cuts |= {x["end_index"] for x in sentencex.get_sentence_boundaries("en", text)}
+    return _trim_all(text, pairwise(sorted(cuts)))
+
+
+def thought_end(answer: str) -> int:
+    """Return where an answer's own words start, after any thought. That may not have ended."""
+    if (end := END_OF_THOUGHT.search(answer)) is not None:
+        return len(answer) - len(answer[end.end() :].lstrip())
+    return len(answer) if START_OF_THOUGHT.match(answer.lstrip()) else 0
 
 
 def find_spans(
-    text: str, tokens: Sequence[Span], granularity: str | Splitter, links: str = "whole"
+    text: str, tokens: Sequence[Span], granularity: str | Splitter, rule: int, links: str = ""
 ) -> list[Span]:
     """Return the ordered, disjoint spans that ``granularity`` finds in ``text``."""
     if granularity == "word":
-        return word_spans(text, links)
+        return word_spans(text, links or ("split" if rule == 1 else "whole"))
     if granularity == "sentence":
-        return sentence_spans(text)
+        return sentence_spans(text, rule)
     if isinstance(granularity, str):
         cuts = sorted({edge for token in tokens for edge in token})
         return _trim_all(text, pairwise(cuts))
@@ -146,3 +177,38 @@ def _checked_spans(text: str, splitter: Splitter) -> list[Span]:
     if edges != sorted(edges):
         raise ValueError(problem)
     return [(start, end) for start, end in spans if start < end]
+
+
+def needed_spans(
+    parts: Sequence[str], tokenize: Callable[[str], list[Span]], limit: int, *, keep_end: bool
+) -> list[Span]:
+    """Return the span of each part of a text that truncates to the same ``limit`` tokens."""
+    count = limit + _SPARE_TOKENS
+    if max(map(len, parts)) <= _CHARACTERS_PER_TOKEN * count:
+        return [(0, len(part)) for part in parts]
+    found = [_end_tokens(part, tokenize, count + _TOKENS_AHEAD, keep_end) for part in parts]
+    # Truncating a pair gives an odd token to the longer text, which must therefore stay longer.
+    longer = int(found[-1][1] >= found[0][1]) * (len(parts) - 1)
+    spans = []
+    for segment, (part, (tokens, _)) in enumerate(zip(parts, found, strict=True)):
+        n_kept = count + _TOKENS_AHEAD * (segment == longer)
+        if len(tokens) <= n_kept:
+            spans.append((0, len(part)))
+        else:
+            spans.append((tokens[-n_kept][0], len(part)) if keep_end else (0, tokens[n_kept][0]))
+    return spans
+
+
+def _end_tokens(
+    text: str, tokenize: Callable[[str], list[Span]], count: int, keep_end: bool
+) -> tuple[list[Span], float]:
+    """Return over ``count`` tokens from one end, or all; and an estimate of the text's total."""
+    size = _CHARACTERS_PER_TOKEN * count
+    while True:
+        start = max(len(text) - size, 0) if keep_end else 0
+        tokens = tokenize(text[start : start + size])
+        if len(tokens) > count or size >= len(text):
+            return [(a + start, b + start) for a, b in tokens], len(tokens) * max(
+                len(text) / size, 1
+            )
+        size *= 4

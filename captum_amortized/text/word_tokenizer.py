@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from torch import Tensor
 
 from captum_amortized.core.arguments import check_finite
+from captum_amortized.core.privacy import FEWEST_INPUTS
 from captum_amortized.text.encoding import Text, text_parts
 
 _SPECIAL = {"pad_token": "[PAD]", "unk_token": "[UNK]"}
@@ -35,12 +36,12 @@ class WordTokenizer:
 
     @classmethod
     def of_texts(cls, texts: Iterable[Text]) -> "WordTokenizer":
-        """Use the words that occur at least twice. The rest train the unknown token."""
+        """Use the words that many distinct texts have. The rest train the unknown token."""
         backend = _backend([], lowercase=True)
-        normalized = (backend.normalizer.normalize_str(x) for t in texts for x in text_parts(t))
-        split = map(backend.pre_tokenizer.pre_tokenize_str, normalized)
-        counts = Counter(word for words in split for word, _ in words).most_common(_MOST_WORDS)
-        words = [word for word, count in counts if count > 1]
+        joined = (backend.normalizer.normalize_str(" ".join(text_parts(x))) for x in texts)
+        split = map(backend.pre_tokenizer.pre_tokenize_str, dict.fromkeys(joined))
+        counts = Counter(x for words in split for x in dict.fromkeys(word for word, _ in words))
+        words = [word for word, n in counts.most_common(_MOST_WORDS) if n >= FEWEST_INPUTS]
         return cls(_tokenizer(_backend(words, lowercase=True), _SPECIAL), is_given=False)
 
     @classmethod

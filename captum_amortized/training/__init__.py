@@ -2,6 +2,6 @@
 
 from captum_amortized.core.batch import Batch
 from captum_amortized.core.outputs import OutputSpace
-from captum_amortized.training.recipe import Distillation, Lessons, MaskQueries, Phase, Recipe
+from captum_amortized.training.recipe import Distillation, MaskQueries, Phase, Recipe
 
-__all__ = ["Batch", "Distillation", "Lessons", "MaskQueries", "OutputSpace", "Phase", "Recipe"]
+__all__ = ["Batch", "Distillation", "MaskQueries", "OutputSpace", "Phase", "Recipe"]

@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_amortized.core.batch import Batch
+from captum_amortized.core.batch import Batch, known_terms
 from captum_amortized.core.features import Features
 from captum_amortized.core.model import Layers
-from captum_amortized.core.per_token import known_terms
 from captum_amortized.core.runner import QueryRunner, batch_budget, cut_batches
-from captum_amortized.training.budget import CACHE_BYTES
+from captum_amortized.training.plan import CACHE_BYTES
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class ModelOutputs:
         if not layers:
             return cls(runner.predict(features), [])
         device = runner.model.device_for(features)
-        batches = cut_batches(runner.model.costs(features), batch_budget(device))
+        batches = cut_batches(runner.model.costs(features).whole, batch_budget(device))
         order = torch.cat(batches)
         counts = features.valid.sum(dim=1).cpu()[order]
         # Results go into large blocks, since many small tensors would fragment the heap.
@@ -75,8 +74,8 @@ class QueryCache:
         layers: Layers,
     ) -> None:
         self.features, self.model_outputs, self._labels = features, model_outputs, labels
-        self._runner, self._layers = runner, layers
-        self._costs = runner.model.costs(features)
+        self.runner, self._layers = runner, layers
+        self._costs = runner.model.costs(features).whole
         # Padded ids all cost the model the same, but the networks skip the padding.
         self._lengths = None if self._costs.diff().any() else features.valid.sum(dim=1).cpu()
         self._device = runner.model.device_for(features)
@@ -110,12 +109,12 @@ class QueryCache:
 
     def later_queries(self) -> tuple[Tensor, Tensor, int, float]:
         """Return what training can change: masks, their logits, and the query and token counts."""
-        return self._masks, self._masked_outputs, self._runner.queries, self._runner.tokens
+        return self._masks, self._masked_outputs, self.runner.queries, self.runner.tokens
 
     def restore(self, masks: Tensor, answers: Tensor, queries: int, tokens: float) -> None:
         """Restore what ``later_queries`` returned."""
         self._masks, self._masked_outputs = (x.to(self.features.device) for x in (masks, answers))
-        self._runner.queries, self._runner.tokens = queries, tokens
+        self.runner.queries, self.runner.tokens = queries, tokens
 
     def plan_batches(self, size: int, *, shuffle: bool = False) -> list[Tensor]:
         """Return batches of rows of similar length: ``size`` each, or fewer if they are long."""
@@ -134,7 +133,7 @@ class QueryCache:
 
     def batch(self, rows: Tensor) -> Batch:
         """Return the given examples as a ``Batch``, with every cached value filled in."""
-        batch = Batch(self.features.take(rows).to(self._device), self._runner, self._layers)
+        batch = Batch(self.features.take(rows).to(self._device), self.runner, self._layers)
         model_outputs = self.model_outputs.take(rows)
         batch.outputs = model_outputs.logits.to(self._device)
         if model_outputs.states:
@@ -149,6 +148,7 @@ class QueryCache:
         if self.teacher is not None:
             batch.teacher_scores = self.teacher[0][rows, :, : batch.valid.shape[1]].to(self._device)
             batch.teacher_classes = self.teacher[1][rows].to(self._device)
+            batch.is_taught = True
         if self._labels is not None:
             batch.labels = self._labels[rows].to(self._device)
         batch.rows = rows
@@ -177,9 +177,22 @@ class QueryCache:
         rows = torch.arange(len(scores))
         labels = None if self._labels is None else self._labels[rows]
         features, model_outputs = self.features.take(rows), self.model_outputs.take(rows)
-        cache = QueryCache(features, model_outputs, labels, self._runner, self._layers)
+        cache = QueryCache(features, model_outputs, labels, self.runner, self._layers)
         cache.teacher = (scores[:, :, : features.valid.shape[1]], classes)
         return cache
+
+    def teacher_agreement(self) -> float:
+        """Return how the teacher's summed scores correlate with the answers to the masks."""
+        assert self.teacher is not None
+        scores, classes = (
+            self.teacher[0][:, 0],
+            self.teacher[1][:, :1, None].to(self.features.device),
+        )
+        expected = (self._masks * F.normalize(scores, dim=1)[:, None]).sum(dim=2)
+        log_odds = self.runner.outputs.log_odds(self._masked_outputs)
+        pairs = torch.stack([expected, log_odds.take_along_dim(classes, dim=2)[..., 0]])
+        changes = (pairs - pairs.mean(dim=2, keepdim=True))[:, scores.any(dim=1)].flatten(1)
+        return float(F.cosine_similarity(changes[0], changes[1], dim=0))
 
     @torch.no_grad()
     def collect(self, compute: Callable[[Batch], Tensor], size: int) -> Tensor:
@@ -193,7 +206,7 @@ class QueryCache:
     def query_empty(self) -> None:
         """Query every example with all its features removed."""
         if self._known_terms is None:
-            self._empty_outputs = self._runner.predict_empty(self.features)
+            self._empty_outputs = self.runner.predict_empty(self.features)
         else:
             self._empty_outputs = self._known_terms[:, 1].sum(dim=1, keepdim=True)
 
@@ -202,10 +215,10 @@ class QueryCache:
         assert self._empty_outputs is not None, "query_empty comes first"
         valid = self.features.valid[:, None]
         asked = torch.cat([valid, torch.zeros_like(valid), self._masks, masks & valid], dim=1)
-        known, predict = self._known_terms, self._runner.predict_tokens
+        known, predict = self._known_terms, self.runner.terms
         if known is None:
             known = torch.stack([self.model_outputs.logits, self._empty_outputs], dim=1)
-            predict = self._runner.predict
+            predict = self.runner.predict
         known = torch.cat([known, self._masked_outputs], dim=1)
         answers = F.pad(known, (0, 0, 0, masks.shape[1]))
 

@@ -5,82 +5,132 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from captum_amortized.core.batch import Batch
-from captum_amortized.core.outputs import OutputSpace
+from captum_amortized.core.batch import Batch, Scored, Surrogate, SurrogatePart
+from captum_amortized.core.features import Features
 from captum_amortized.core.runner import QueryRunner
-from captum_amortized.core.scoring import target_scores
 from captum_amortized.distributed import ProcessGroup
-from captum_amortized.report.calibration import Calibration
-from captum_amortized.report.evaluation import QUERIES_PER_TEST_EXAMPLE, evaluate, removal_drop
+from captum_amortized.metrics.removal import Experiment
+from captum_amortized.report.confidence import (
+    Calibration,
+    MeanStates,
+    Novelty,
+    fit_confidence,
+    predictors,
+)
+from captum_amortized.report.evaluation import (
+    QUERIES_PER_TEST_EXAMPLE,
+    TopKResult,
+    WordList,
+    evaluate,
+    has_words,
+)
 from captum_amortized.report.report import Report
-from captum_amortized.report.word_list import WordList, has_words
-from captum_amortized.state import FittedState
-from captum_amortized.training.budget import Budget
+from captum_amortized.state import FittedState, target_scores
 from captum_amortized.training.cache import QueryCache
-from captum_amortized.training.calibration import calibrate
-from captum_amortized.training.config import FitConfig
 from captum_amortized.training.data import Examples
-from captum_amortized.training.method import Method
+from captum_amortized.training.plan import Budget, FitConfig
+
+if TYPE_CHECKING:
+    from captum_amortized.base import AmortizedAttribution
+
+# The inputs' main directions are learned from this many of them, and their distances from this few.
+_MOST_TRAINING_INPUTS, _FEWEST_HELD_OUT = 800, 30
+_FEWEST_VERDICTS = 20
 
 
-class _Agreement:
-    """Counts how often a method's own predictions match the model's, or the labels."""
+class _Measured:
+    """Scores batches for a report, and measures the rest while each batch is loaded.
 
-    def __init__(self, method: Method, outputs: OutputSpace) -> None:
-        self._method, self._outputs, self._predict = method, outputs, method.recipe().predict
+    That is how often a method's own predictions match the model's or the labels, and its scores
+    for the runner-up.
+    """
+
+    def __init__(self, method: "AmortizedAttribution", features: Features) -> None:
+        self._method, self._outputs, self._predict = method, method.outputs, method.recipe().predict
         self._matches: list[Tensor] = []
+        self._has_rivals = method._has_class_effects and self._outputs.has_rivals
+        self._rival_scores = torch.zeros(features.valid.shape, device=features.device)
 
-    def score(self, batch: Batch) -> Tensor:
-        """Return the method's scores, and compare its prediction while the batch is loaded."""
+    def observe(self, batch: Batch, rows: Tensor) -> None:
         if self._predict is not None:
             self.add(self._predict(batch), batch.outputs)
-        return self._method._target_scores(batch)
+        if self._has_rivals:
+            rivals = batch.for_classes(self._outputs.runner_up(batch.outputs))
+            found = self._method._target_scores(rivals).to(self._rival_scores)
+            self._rival_scores[rows, : found.shape[1]] = found
 
     def add(self, logits: Tensor, reference: Tensor) -> None:
         if not self._outputs.is_regression:
             ours, theirs = (self._outputs.decisions(x).cpu() for x in (logits, reference))
             self._matches.append((ours == theirs).float())
 
-    def add_to(self, report: Report, reference: str, processes: ProcessGroup) -> Report:
-        if not self._matches:
-            return report
-        matches = torch.cat(self._matches)
-        share = processes.mean(float(matches.mean()), len(matches))
-        return replace(report, agreement=share, agrees_with=reference)
+    def report(
+        self,
+        runner: QueryRunner,
+        features: Features,
+        scored: Scored,
+        targets: Tensor | None,
+        processes: ProcessGroup,
+    ) -> tuple[Report, TopKResult]:
+        """Query the model about the scores, and return the report and the answers behind it."""
+        method, logits = self._method, scored.logits
+        assert logits is not None
+        name, k = method.get_name(), method.report_k
+        report, top_k, random = evaluate(
+            name,
+            runner,
+            features,
+            logits,
+            scored.scores,
+            k,
+            processes,
+            targets,
+            is_through_model=method.recipe().gated_queries > 0,
+        )
+        if method._has_class_effects:
+            own = random.correlation(scored.scores, random.removed.targets, processes)
+            report = replace(report, correlation=own)
+        if self._has_rivals and targets is None:
+            rivals = self._outputs.runner_up(logits)
+            own = random.correlation(self._rival_scores, rivals, processes)
+            report = replace(report, runner_up_correlation=own)
+        if self._matches:
+            matches = torch.cat(self._matches)
+            share = processes.mean(float(matches.mean()), len(matches))
+            reference = "model" if method._fitted().word_tokenizer is None else "labels"
+            report = replace(report, agreement=share, agrees_with=reference)
+        return report, top_k
 
 
 def evaluate_examples(
-    method: Method, state: FittedState, examples: Examples, processes: ProcessGroup
+    method: "AmortizedAttribution",
+    state: FittedState,
+    examples: Examples,
+    processes: ProcessGroup,
+    targets: Tensor | None = None,
 ) -> Report:
     """Explain ``examples``, and measure the scores' faithfulness by querying the model."""
     started, runner, features = time.perf_counter(), state.runner, examples.features
     queries_before, has_no_model = runner.queries, state.word_tokenizer is not None
-    agreement = _Agreement(method, runner.outputs)
+    measured = _Measured(method, features)
     scored = state.score(
-        method.score if has_no_model else agreement.score,
+        method.score if has_no_model else method._target_scores,
         features,
-        runner.outputs.leading,
+        runner.outputs.leading if targets is None else targets,
         predict=True,
+        observe=None if has_no_model else measured.observe,
     )
     assert scored.logits is not None
     scoring = time.perf_counter() - started
     if has_no_model and examples.labels is not None:
-        agreement.add(scored.logits, runner.outputs.from_labels(examples.labels))
-    report, _ = evaluate(
-        method.get_name(),
-        runner,
-        features,
-        scored.logits,
-        scored.scores,
-        method.report_k,
-        processes,
-    )
+        measured.add(scored.logits, runner.outputs.from_labels(examples.labels))
     return replace(
-        agreement.add_to(report, "labels" if has_no_model else "model", processes),
+        measured.report(runner, features, scored, targets, processes)[0],
         queries=runner.queries - queries_before,
         seconds=time.perf_counter() - started,
         seconds_per_explanation=scoring / len(features),
@@ -89,7 +139,7 @@ def evaluate_examples(
 
 
 def evaluate_fit(
-    method: Method,
+    method: "AmortizedAttribution",
     runner: QueryRunner,
     train: QueryCache,
     test: QueryCache,
@@ -97,14 +147,20 @@ def evaluate_fit(
     config: FitConfig,
 ) -> tuple[Report, Calibration]:
     """Return the quality part of a fit's report, and the calibration, from the test cache."""
-    agreement, processes = _Agreement(method, runner.outputs), config.processes
-    features, logits, k = test.features, test.model_outputs.logits, method.report_k
+    features, k, processes = test.features, method.report_k, config.processes
+    measured = _Measured(method, features)
+
+    def score(batch: Batch) -> Tensor:
+        scores = method._target_scores(batch)
+        measured.observe(batch, batch.rows)
+        return scores
+
     with config.clock.reporting(runner, (QUERIES_PER_TEST_EXAMPLE - 1) * len(test)):
         started = time.perf_counter()
-        scores = leading_class_scores(agreement.score, test, config.batch_size)
+        scores = leading_class_scores(score, test, config.batch_size)
         seconds_each = (time.perf_counter() - started) / len(test)
-        report, top_k = evaluate(method.get_name(), runner, features, logits, scores, k, processes)
-        report = agreement.add_to(report, "model", processes)
+        scored = Scored(scores, test.model_outputs.logits)
+        report, top_k = measured.report(runner, features, scored, None, processes)
         is_affordable = budget.is_flexible or runner.queries + len(test) <= budget.max_queries
         # A word list made from one process's share of the texts would be too easy to beat.
         if has_words(runner, features) and is_affordable and processes.size == 1:
@@ -120,10 +176,11 @@ def _word_list_drop(
     logits, predicted = test.model_outputs.logits, runner.outputs.predicted
     words = WordList(train.features, predicted(train.model_outputs.logits), runner.outputs)
     scores = words.scores(test.features, predicted(logits))
-    return removal_drop(runner, test.features, logits, scores, k)
+    experiment = Experiment(runner, test.features, scores, logits, predicted(logits))
+    return float(experiment.outcome(k, keep_top=False).drop().mean())
 
 
-def unmeasured(method: Method, runner: QueryRunner) -> Report:
+def unmeasured(method: "AmortizedAttribution", runner: QueryRunner) -> Report:
     """Return a placeholder report, for a fit that is stopped before its evaluation."""
     return Report(
         n_examples=0,
@@ -151,3 +208,43 @@ def with_total_counts(report: Report, processes: ProcessGroup) -> Report:
 def leading_class_scores(score: Callable[[Batch], Tensor], cache: QueryCache, size: int) -> Tensor:
     """Return ``(N, d)`` scores for each example's leading class, which the report measures."""
     return cache.collect(partial(target_scores, score), size)
+
+
+@torch.no_grad()
+def calibrate(
+    method: "AmortizedAttribution",
+    runner: QueryRunner,
+    train: QueryCache,
+    test: QueryCache,
+    scores: Tensor,
+    passed: Tensor,
+    config: FitConfig,
+) -> Calibration:
+    """Return the calibration for this process's test ``scores``, and all processes' verdicts."""
+    valid, surrogate = test.features.valid, None
+    if method.has_surrogate:
+        batches = ((test.batch(rows), rows) for rows in test.plan_batches(config.batch_size))
+        parts = [SurrogatePart.anchored(method.surrogate(x), x, rows) for x, rows in batches]
+        surrogate = Surrogate(parts, valid.shape[1])
+    scored = Scored(scores, test.model_outputs.logits, surrogate=surrogate)
+    own = predictors(runner.outputs, scored, valid, method.report_k)
+    inputs = torch.cat(config.processes.gather(own))
+    is_enough = len(passed) >= _FEWEST_VERDICTS
+    weights = fit_confidence(inputs, passed) if is_enough and inputs.isfinite().all() else None
+    novelty = None if runner.model.info.is_per_token else _novelty(train, test)
+    return Calibration(weights, config.processes.broadcast(novelty))
+
+
+def _novelty(train: QueryCache, test: QueryCache) -> Novelty | None:
+    parts = train.model_outputs.states[:_MOST_TRAINING_INPUTS], test.model_outputs.states
+    states = [[x for x in part if len(x)] for part in parts]
+    if min(map(len, states)) < _FEWEST_HELD_OUT:
+        return None
+    known, held_out = map(_mean_states, states)
+    is_finite = known.means.isfinite().all() and held_out.means.isfinite().all()
+    return Novelty.fit(known, held_out) if is_finite else None
+
+
+def _mean_states(states: list[Tensor]) -> MeanStates:
+    means = torch.stack([x.float().mean(dim=0) for x in states])
+    return MeanStates(means, torch.tensor([float(len(x)) for x in states]))

@@ -1,23 +1,42 @@
-"""The training loop, with rounds of queries, early stopping and snapshots."""
+"""The training loop, with rounds of queries, early stopping and snapshots.
+
+A fit is determined by its seed, so it resumes by starting again: the model's answers come from the
+query log, and each stage of training jumps to its latest snapshot.
+"""
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from captum_amortized.core.memory import release_freed_memory
+from captum_amortized import __version__
+from captum_amortized.core.batch import Batch
+from captum_amortized.core.runner import release_freed_memory
+from captum_amortized.core.scope import QueryLog, path_digest
+from captum_amortized.distributed import ProcessGroup
+from captum_amortized.files.access import replace_files
+from captum_amortized.files.packing import pack, unpack
 from captum_amortized.training.cache import QueryCache
-from captum_amortized.training.config import FitConfig
-from captum_amortized.training.randomness import generator_states, restore_generators
-from captum_amortized.training.recipe import Recipe
-from captum_amortized.training.updating import Updater
+from captum_amortized.training.plan import FitConfig, generator_states, restore_generators
+from captum_amortized.training.recipe import Phase, Recipe
 
 _FEWEST_EPOCHS, _MOST_EPOCHS = 4, 100
+
+_WARM_UP_SHARE = 0.03
+_WEIGHT_DECAY = 0.05
+_GRADIENT_NORM = 1.0
+
+# The training time between snapshots, as a multiple of the time that writing one takes.
+_WORK_PER_SNAPSHOT = 20
 
 
 def train(
@@ -101,7 +120,9 @@ class _Training:
         self._processes.average(_running_values(networks))
         self._progress = _Progress(self._copy_of_weights())
         self._saw_nan: Tensor | bool | None = None  # None before the first update.
-        self._snapshots = config.checkpoint and config.checkpoint.snapshots(
+        self._snapshots = snapshots(
+            cache.runner.scope.log,
+            self._processes,
             (epochs, config.batch_size, rate, len(query_rounds), self._processes.size),
             (cache.examples, self._progress.best_weights, generator_states()),
         )
@@ -212,3 +233,126 @@ def _running_values(networks: nn.ModuleDict) -> list[Tensor]:
     """Return the buffers that training may change, such as batch normalization's means."""
     saved = networks.state_dict().keys()
     return [x for name, x in networks.named_buffers() if name in saved and x.is_floating_point()]
+
+
+def _rate(progress: float) -> float:
+    """Return the share of the peak rate: a short linear warm-up, then cosine decay."""
+    return min(progress / _WARM_UP_SHARE, (1 + math.cos(math.pi * progress)) / 2)
+
+
+def _lagging_rate(progress: float) -> float:
+    """Return the share of the peak rate: a slow rise over the first half, then cosine decay."""
+    return (2 * progress) ** 4 if progress < 0.5 else math.sin(math.pi * progress) ** 2
+
+
+def _trainable(networks: nn.ModuleDict, names: Iterable[str]) -> list[nn.Parameter]:
+    trained = nn.ModuleList(map(networks.get_submodule, names))
+    return [p for p in trained.parameters() if p.requires_grad]
+
+
+class Updater:
+    """One phase with its optimizer."""
+
+    def __init__(
+        self, phase: Phase, networks: nn.ModuleDict, peak_rate: float, processes: ProcessGroup
+    ) -> None:
+        if unknown := set(phase.trains) - set(dict(networks.named_modules())):
+            raise ValueError(
+                f"A phase trains {sorted(unknown)}; the networks are {list(networks)}."
+            )
+        self._phase, self._networks, self._peak_rate = phase, networks, peak_rate
+        self._processes = processes
+        self._learning = {name.partition(".")[0] for name in phase.trains}
+        self._parameters = _trainable(networks, phase.trains)
+        leading = _trainable(networks, (x for x in phase.trains if x not in phase.lagging))
+        known = set(leading)  # Weights that a lagging network shares with another do not lag.
+        rates = {_rate: leading, _lagging_rate: [p for p in self._parameters if p not in known]}
+        groups: list[dict[str, Any]] = [{"params": x, "share": f} for f, x in rates.items() if x]
+        self._optimizer = torch.optim.AdamW(
+            groups, peak_rate, weight_decay=_WEIGHT_DECAY, fused=True
+        )
+
+    def step(self, batch: Batch) -> Tensor | bool:
+        """Update once if the phase is active, and return whether the loss was NaN."""
+        start, stop = self._phase.span
+        if not start <= batch.progress < stop:
+            return False
+        for group in self._optimizer.param_groups:
+            group["lr"] = self._peak_rate * group["share"](
+                (batch.progress - start) / (stop - start)
+            )
+            if group["share"] is _lagging_rate:
+                group["lr"] *= self._phase.lagging_peak
+        for name, network in self._networks.items():
+            if network.training != (name in self._learning):
+                network.train(not network.training)
+        loss = self._phase.loss(batch)
+        loss.backward(inputs=self._parameters)
+        self._processes.average_gradients(self._parameters)
+        nn.utils.clip_grad_norm_(self._parameters, _GRADIENT_NORM)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.isnan()
+
+    def moments(self) -> dict[int, dict[str, Tensor]]:
+        """Return the optimizer's running moments, for a snapshot."""
+        state: dict[int, dict[str, Tensor]] = self._optimizer.state_dict()["state"]
+        return state
+
+    def restore(self, moments: dict[int, dict[str, Tensor]]) -> None:
+        """Restore what ``moments`` returned."""
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+
+def open_log(folder: str | PathLike[str] | None, processes: ProcessGroup) -> QueryLog:
+    """Open this process's log in a ``checkpoint_dir``, or without one a log that has no file."""
+    if folder is None:
+        return QueryLog(None)
+    if not isinstance(folder, str | PathLike):
+        raise TypeError(f"checkpoint_dir must be a folder's path; got {folder!r:.60}.")
+    with processes.sharing_errors():
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return QueryLog(Path(folder, f"answers-{processes.rank}.sqlite"))
+
+
+def snapshots(log: QueryLog | None, processes: ProcessGroup, *start: object) -> "Snapshots | None":
+    """Return the snapshots of the stage that starts from these weights, data and settings."""
+    if log is None or log.path is None:
+        return None
+    name = path_digest(__version__, log.method, start)[:16]
+    return Snapshots(log.path.parent, f"training-{name}-{processes.rank}", processes)
+
+
+class Snapshots:
+    """The saved states of one stage of training. Only the latest epoch's is kept."""
+
+    def __init__(self, folder: Path, stem: str, processes: ProcessGroup) -> None:
+        self._folder, self._stem, self._processes = folder, stem, processes
+        self._due = 0.0
+
+    def latest(self) -> Any:
+        """Return the latest snapshot that every process has, or ``None``."""
+        with self._processes.sharing_errors():
+            shared = set.intersection(*self._processes.gather(self._epochs()))
+            path = self._path(max(shared)) if shared else None
+            return path and unpack(path.read_bytes(), path)
+
+    def save(self, epoch: int, state: Callable[[], object], *, is_last: bool) -> None:
+        """Write a snapshot if this epoch is the last, or if enough time has passed."""
+        started = time.perf_counter()
+        if not self._processes.broadcast(is_last or started >= self._due):
+            return
+        with self._processes.sharing_errors():  # No process deletes until all have written.
+            replace_files({self._path(epoch): pack(state())}, private=True)
+        for other in self._epochs() - {epoch}:
+            self._path(other).unlink()
+        self._due = started + (1 + _WORK_PER_SNAPSHOT) * (time.perf_counter() - started)
+
+    def _path(self, epoch: int) -> Path:
+        return self._folder / f"{self._stem}-{epoch}.state"
+
+    def _epochs(self) -> set[int]:
+        names = (
+            re.fullmatch(rf"{self._stem}-(\d+)\.state", x.name) for x in self._folder.iterdir()
+        )
+        return {int(found[1]) for found in names if found}

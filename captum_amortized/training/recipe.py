@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch import Tensor
 
@@ -58,20 +57,20 @@ class Distillation:
         every_class: Whether to ask about other classes than the predicted one too. If there are few
             examples and the budget allows, the teacher then runs several times on each.
         review: Called once before training, with all the teacher's scores and their classes.
+        runner_up_share: The share of examples for which to ask about the second likeliest class,
+            if there are more than two.
+        is_optional: Whether a fit goes on without it if the model has no gate gradients.
+            ``batch.is_taught`` says which is the case.
     """
 
     teach: Callable[[Batch, Tensor], Tensor]
     every_class: bool = False
     review: Callable[[Tensor, Tensor], None] | None = None
+    runner_up_share: float = 0.0
+    is_optional: bool = False
 
 
-#: Another name for :class:`Distillation`.
-Lessons = Distillation
-
-_NOT_GIVEN: Any = object()
-
-
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Recipe:
     """A method's description of its training.
 
@@ -83,13 +82,14 @@ class Recipe:
             default the model is queried to measure the faithfulness of the top features.
         learning_rate: The peak rate of AdamW, unless the user gives another.
         distillation: The teacher that fills ``batch.teacher_scores`` and ``batch.teacher_classes``.
-            ``lessons`` is another name for it.
         predict: Returns the method's own ``(B, C)`` logits, if it predicts. The report then says
             how often they agree with the model.
         then: Returns the recipe of a further stage of training on the same examples. It is called
             once the best weights are loaded, also after an interruption, when its stage is skipped.
             That stage makes no queries, so it needs a ``validation_loss``.
         effort: Multiplies the default number of queries and of training steps.
+        gated_queries: How many times an update runs the model on each example, through its gates.
+            Such queries are not cached, so the budget also limits the epochs.
         windows: Whether to train on short windows of long texts, which are far cheaper to query.
     """
 
@@ -102,35 +102,4 @@ class Recipe:
     then: Callable[[], "Recipe"] | None = None
     effort: float = 1.0
     windows: bool = False
-
-    # Written out, because a generated constructor cannot take one field under two names.
-    def __init__(
-        self,
-        phases: Sequence[Phase],
-        queries: MaskQueries | None = queries,
-        validation_loss: Callable[[Batch], Tensor] | None = validation_loss,
-        learning_rate: float = learning_rate,
-        lessons: Distillation | None = _NOT_GIVEN,
-        predict: Callable[[Batch], Tensor] | None = predict,
-        then: Callable[[], "Recipe"] | None = then,
-        effort: float = effort,
-        windows: bool = windows,
-        *,
-        distillation: Distillation | None = distillation,
-    ) -> None:
-        vars(self).update(
-            phases=phases,
-            queries=queries,
-            validation_loss=validation_loss,
-            learning_rate=learning_rate,
-            distillation=distillation if lessons is _NOT_GIVEN else lessons,
-            predict=predict,
-            then=then,
-            effort=effort,
-            windows=windows,
-        )
-
-    @property
-    def lessons(self) -> Distillation | None:
-        """Another name for ``distillation``."""
-        return self.distillation
+    gated_queries: int = 0

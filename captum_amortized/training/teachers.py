@@ -5,6 +5,7 @@ import inspect
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,13 +14,14 @@ import torch
 from captum import attr
 from torch import Tensor, nn
 
-from captum_amortized.core.autocast import autocast_resumed
 from captum_amortized.core.batch import Batch
 from captum_amortized.core.features import Features, take_args
+from captum_amortized.core.layers import call_sorted
 from captum_amortized.core.modules import differentiable, evaluating, modules_behind
 from captum_amortized.core.outputs import OutputSpace
-from captum_amortized.core.packed import call_sorted
+from captum_amortized.core.precision import AS_GIVEN, autocast_resumed, numeric_path
 from captum_amortized.core.runner import OutOfQueries, QueryRunner, batch_budget
+from captum_amortized.gates import GateGradients, gate_gradients
 from captum_amortized.metrics.removal import feature_scores
 
 #: A Captum attribution, or a class or function that makes one from a forward function.
@@ -94,6 +96,8 @@ class Teacher:
             make, method = method, method(LogOdds(batch.runner))
             if not isinstance(method, attr.Attribution):
                 raise TypeError(f"it made a {type(method).__name__}, and no Captum attribution.")
+        if isinstance(method, GateGradients):
+            return gate_gradients(batch.runner, batch.features, classes, method.level).scores
         if isinstance(_inner(method), attr.FeaturePermutation):
             raise ValueError("it mixes examples, and each is explained alone. Use FeatureAblation.")
         if "feature_mask" not in _parameters(method):
@@ -131,7 +135,7 @@ class Teacher:
     ) -> Tensor:
         """Run the method on the model's own inputs, in calls that fit the model's batch limit."""
         runner, features = batch.runner, batch.features
-        tokens = float(runner.model.costs(features).float().mean())
+        tokens = float(runner.model.costs(features).whole.float().mean())
         counts = runner.queries, runner.tokens
 
         def attempt(size: int) -> Tensor:
@@ -147,8 +151,11 @@ class Teacher:
                 scores[rows, : found.shape[1]] = found.to(scores)
             return scores
 
-        size = max(_steps_at_once(features, tokens), _LARGE_CALL)
-        return runner.model.batch_limit.retry(attempt, size, math.ceil(tokens))
+        size, cost = max(_steps_at_once(features, tokens), _LARGE_CALL), math.ceil(tokens)
+        while True:
+            size = min(size, runner.scope.size(cost))
+            with runner.scope.shrinking(size, cost):
+                return attempt(size)
 
     def _attribute(
         self,
@@ -170,7 +177,7 @@ class Teacher:
             deleting=perturbs,
         )
         masks = (g.clamp(min=0) for g in features.groups)
-        tokens = float(runner.model.costs(features).float().mean())
+        tokens = float(runner.model.costs(features).whole.float().mean())
         offered = {
             "internal_batch_size": min(_steps_at_once(features, tokens), size),
             "baselines": baselines,
@@ -184,7 +191,9 @@ class Teacher:
         before = runner.queries
         roots = modules_behind(method.forward_func) + runner.model.modules
         counted = _counted(method, runner, tokens * (1 if perturbs else _BACKWARD_COST), size)
-        with evaluating(roots), differentiable(roots):
+        # A gradient runs as given, since only outputs are checked for agreement.
+        path = nullcontext() if perturbs else numeric_path(AS_GIVEN)
+        with evaluating(roots), differentiable(roots), path:
             found = counted.attribute(
                 inputs,
                 target=target,

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from benchmarks import data
 from benchmarks.caching import remember_answers
-from benchmarks.reference_methods import Slow
+from benchmarks.texts import Slow
 from captum_amortized import TextClassifier
 
 TEXTS = ["the film was lovely", "awful", "a dreary story"]

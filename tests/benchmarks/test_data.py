@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("error::benchmarks.checksums.DifferentDa
 def sources(tmp_path, monkeypatch):
     """A folder that stands in for the hosts of Adult, AG News and Yelp."""
     monkeypatch.delenv("CAPTUM_AMORTIZED_DATA", raising=False)
-    monkeypatch.setattr(data, "_fetch", lambda url: tmp_path / url.rpartition("/")[2])
+    monkeypatch.setattr(data, "fetch", lambda url: tmp_path / url.rpartition("/")[2])
     monkeypatch.setattr(data, "_AG_NEWS", str(tmp_path))
     monkeypatch.setattr(data, "_YELP", str(tmp_path))
     return tmp_path

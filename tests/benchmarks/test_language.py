@@ -1,13 +1,13 @@
 """The language benchmark's peers, on a small model whose sources are known."""
 
+import copy
 import json
 
 import pytest
 import torch
 
-from benchmarks import data
-from benchmarks.language import peers, prompts
-from benchmarks.language.recall import Recall
+from benchmarks import data, language, passages
+from benchmarks import language_peers as peers
 from captum_amortized import LanguageModel
 from tests.helpers import quick_fit
 from tests.helpers.language_models import own_log_probability, planted_prompts, reader
@@ -46,33 +46,38 @@ def test_each_peer_ranks_a_source_first(peer, monkeypatch):
         assert top[:-1].split()[-1] in PROMPTS[row].answer
 
 
-def test_recalled_results_need_no_model_and_keep_their_time(tmp_path, monkeypatch):
+def test_a_remembering_model_computes_once_and_leaves_the_given_model_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(data, "CACHE", tmp_path)
-    model, calls = LanguageModel(*reader()), []
-    recall, inputs = Recall(model), planted_prompts(2, answered=False)
-    first = peers.leave_one_out(model, model.answer(inputs))
-    model.model.register_forward_pre_hook(lambda *_: calls.append(1))
-    torch.testing.assert_close(peers.leave_one_out(model, model.answer(inputs)), first)
-    assert not calls
-    assert recall._recalled_seconds > 0
-    with recall.switched_off():
-        model.answer(inputs)
-    assert calls
+    (model, tokenizer), asked = copy.deepcopy(reader()), planted_prompts(2, answered=False)
+    first, plain = language.Remembering(model, tokenizer), LanguageModel(model, tokenizer)
+    answered = first.answer(asked)
+    expected = peers.leave_one_out(plain, answered)
+    torch.testing.assert_close(peers.leave_one_out(first, answered), expected)
+    assert "generate" not in vars(model)
+
+    monkeypatch.setattr(model, "generate", None)
+    later = language.Remembering(model, tokenizer)
+    assert later.answer(asked) == answered
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: pytest.fail("It ran."))
+    torch.testing.assert_close(peers.leave_one_out(later, answered), expected)
 
 
 @pytest.mark.filterwarnings("ignore::benchmarks.checksums.DifferentData")
 def test_an_xquad_prompt_has_its_paragraph_and_one_from_another_article(tmp_path, monkeypatch):
+    qa = {"answers": [{"text": "On", "answer_start": 0}]}
     articles = [
-        {"title": x, "paragraphs": [{"context": f"On {x}.", "qas": [{"question": f"{x}? "}]}]}
+        {"title": x, "paragraphs": [{"context": f"On {x}.", "qas": [qa | {"question": f"{x}? "}]}]}
         for x in ("Warsaw", "Oxygen", "Kenya")
     ]
     (tmp_path / "xquad.json").write_text(json.dumps({"data": articles}))
     monkeypatch.delenv("CAPTUM_AMORTIZED_DATA", raising=False)
-    monkeypatch.setattr(data, "_fetch", lambda _: tmp_path / "xquad.json")
-    found = {x.question: set(x.context) for x in prompts.prompts("xquad", "test", 5)}
+    monkeypatch.setattr(data, "fetch", lambda _: tmp_path / "xquad.json")
+    found = {x.question: set(x.context) for x in passages.prompts("xquad", "test", 5)}
     assert found == dict.fromkeys(("Warsaw?", "Oxygen?"), frozenset({"On Warsaw.", "On Oxygen."}))
 
 
-@pytest.mark.parametrize(("name", "size"), [*zip(prompts.DATA_SETS, (2, 2, 10), strict=True)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("xquad", 2), ("natural_questions", 2), ("hotpotqa", 10)]
+)
 def test_every_data_set_gives_prompts_of_several_documents(name, size, data_folder):
-    assert [len(x.context) for x in prompts.prompts(name, "test", 2)] == [size, size]
+    assert [len(x.context) for x in passages.prompts(name, "test", 2)] == [size, size]

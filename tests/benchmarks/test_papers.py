@@ -1,26 +1,13 @@
-"""The papers' benchmarks: their record of seeds, their verdicts, and their control on images."""
-
-from argparse import Namespace
+"""The papers' benchmarks: their verdicts, and their peers."""
 
 import pytest
 import torch
 
-from benchmarks import measuring, seeds
-from benchmarks.papers import references
+from benchmarks.papers import peers
 from benchmarks.papers.claims import Claim
 from benchmarks.papers.problems import Problem
 from benchmarks.papers.settings import SETTINGS
 from tests.helpers import rows
-
-
-def test_only_missing_seeds_are_measured_and_each_is_kept_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(measuring, "RESULTS", tmp_path)
-    with pytest.raises(ZeroDivisionError):
-        seeds.measure_missing("x", "row", lambda n: 6 / n, Namespace(seeds=[2, 0], again=False))
-    seeds.measure_missing("x", "row", lambda n: -n, Namespace(seeds=[1, 2], again=False))
-    assert seeds.read_runs("x") == {"row": [-1, 3]}
-    seeds.measure_missing("x", "row", lambda n: 7, Namespace(seeds=[2], again=True))
-    assert seeds.with_range(seeds.read_runs("x")["row"]) == "3.0 [-1.0, 7.0]"
 
 
 @pytest.mark.parametrize(
@@ -43,7 +30,7 @@ def test_fixed_masks_keep_the_pixels_that_speak_for_the_predicted_class():
     images = rows(40, 1, 2, 2).abs()
     splits = {"train": (images, torch.arange(40) % 2)}
     problem = Problem(lambda x: x.flatten(1)[:, [3, 1]], splits)
-    tops = references.fixed_masks(problem, images, 1).flatten(1).argmax(dim=1)
+    tops = peers.fixed_masks(problem, images, 1).flatten(1).argmax(dim=1)
     assert torch.equal(tops, torch.where(images[:, 0, 1, 1] > images[:, 0, 0, 1], 3, 1))
 
 
@@ -62,11 +49,11 @@ class _OneWord(torch.nn.Module):
 def test_per_input_methods_score_words_through_their_embeddings(name):
     ids = torch.randint(1, 9, (40, 3))
     problem = Problem(_OneWord(), {"train": (ids, torch.arange(40) % 2)})
-    scores = references.ENTRIES[name](problem, ids[:5], 1)
+    scores = peers.ENTRIES[name](problem, ids[:5], 1)
     assert scores.abs().argmax(dim=1).tolist() == [1] * 5
 
 
 @pytest.mark.parametrize("setting", SETTINGS.values(), ids=SETTINGS)
 def test_every_published_figure_has_a_row_that_can_be_run(setting):
     assert set(setting.published) <= set(setting.names)
-    assert {name.partition(",")[0] for name in setting.references} <= set(references.ENTRIES)
+    assert {name.partition(",")[0] for name in setting.peers} <= set(peers.ENTRIES)

@@ -16,8 +16,10 @@ def downloads(monkeypatch, tmp_path):
     monkeypatch.setattr(data, "CACHE", tmp_path)
     lines = (json.dumps({"question": q, "ctxs": [{"title": t, "text": c}]}) for t, q, c in ROWS)
     (tmp_path / "nq-open-oracle.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode()))
+    qa = {"answers": [{"text": "a", "answer_start": 0}]}
     articles = [
-        {"title": t, "paragraphs": [{"context": c, "qas": [{"question": q}]}]} for t, q, c in ROWS
+        {"title": t, "paragraphs": [{"context": c, "qas": [qa | {"question": q}]}]}
+        for t, q, c in ROWS
     ]
     (tmp_path / "xquad.en.json").write_text(json.dumps({"data": articles}))
     (tmp_path / "en_ewt-ud-dev.iob2").write_text("# sent_id = 1\n# text = Hi Al\n1\tHi\tO\n")

@@ -1,7 +1,10 @@
+import shutil
+
 import pandas as pd
 import pytest
+from playwright.sync_api import sync_playwright
 
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers.commands import run
 
 
@@ -20,3 +23,12 @@ def home(tmp_path_factory, cue_texts):
 @pytest.fixture
 def saved(home):
     return ["--model", home / "model", "--explainer", home / "explainer"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ["chromium", "google-chrome", "chrome"])), None)
+    if path is None:
+        pytest.skip("needs Chromium or Chrome on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])

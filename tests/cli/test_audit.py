@@ -9,7 +9,7 @@ import torch
 from transformers import BertForSequenceClassification
 
 from captum_amortized import L2X, AmortizedAttribution, FastAblation
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers import quick_fit
 from tests.helpers.commands import lines_of, listed_numbers, run
 from tests.helpers.families import own_logits
@@ -45,7 +45,7 @@ def test_every_output_names_the_mistakes(saved, cue_model):
     assert listed_numbers(html) == [*sorted([2, 3], key=lambda n: -certainty[n - 1]), 1, 4, 5]
     text = Page(html).text
     assert "wrong about 2 of the 4 that have a label (50.0%)" in text
-    assert re.search("Mistaken for bad: 1 inputfeature.*?exampleawful", text)
+    assert re.search(r"Mistaken for bad: 1 input\s*feature.*?example\s*awful", text, re.DOTALL)
     assert text.index("Mistaken for good") < text.index("good: 3 inputs")
 
 

@@ -1,12 +1,9 @@
 """The HTML page's filters, in Chromium."""
 
-import shutil
-
 import pandas as pd
 import pytest
-from playwright.sync_api import sync_playwright
 
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers.commands import run
 
 PLANTED, CUES = problems.planted_texts(250, seed=1)
@@ -24,15 +21,6 @@ TEXTS["is_wrong"] = TEXTS.index % 7 == 3
 OTHER = TEXTS["predicted"].map({"bad": "good", "good": "bad"})
 TEXTS["truth"] = OTHER.where(TEXTS["is_wrong"], TEXTS["predicted"])
 TEXTS.index += 1
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ["chromium", "google-chrome", "chrome"])), None)
-    if path is None:
-        pytest.skip("needs Chromium or Chrome on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="module")

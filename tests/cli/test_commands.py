@@ -10,11 +10,11 @@ import pandas as pd
 import pytest
 import torch
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import AmortizedAttribution
+from captum_amortized import testing as problems
 from captum_amortized.cli import explain as explain_command
-from captum_amortized.cli.loading import ModelChoice
+from captum_amortized.cli.options import ModelChoice
 from captum_amortized.demo import NEW_SENTENCES, reviews
-from captum_amortized.testing import problems
 from tests.helpers.commands import lines_of, listed_numbers, run
 from tests.helpers.interruptions import (
     after,
@@ -281,3 +281,16 @@ def test_the_demo_prints_and_writes_its_page(home, tmp_path):
 def test_the_demos_corpus_is_varied_and_lacks_the_sentences_shown():
     assert len(set(reviews())) == len(reviews()) == 620
     assert not set(reviews()) & set(NEW_SENTENCES)
+
+
+def test_explain_needs_no_explainer(home, tmp_path):
+    command, texts = (
+        ["explain", "-", "--model", home / "model"],
+        "the plot is awful\na superb film\n",
+    )
+    for options in ([], ["--queries", 0]):
+        rows = lines_of(run(*command, "--to", "jsonl", *options, input=texts).stdout)
+        tops = [x["features"][x["scores"].index(max(x["scores"]))] for x in rows]
+        assert tops == ["awful", "superb"]
+    run(*command, "-o", tmp_path / "page.html", input=texts)
+    assert "No explainer was fitted" in (tmp_path / "page.html").read_text()

@@ -5,8 +5,7 @@ import json
 import pandas as pd
 import pytest
 
-from captum_amortized.cli.formats import Source
-from captum_amortized.cli.records import Records
+from captum_amortized.cli.records import Records, Source
 
 TEXTS = [
     'A "lovely" film, naïve; café',
@@ -29,6 +28,10 @@ def table(header=("id", "text"), rows=ROWS, **dialect):
 
 def json_lines(key="text"):
     return "".join(json.dumps({"id": i, key: x}, ensure_ascii=False) + "\n" for i, x in ROWS)
+
+
+def texts_and_columns(records):
+    return [(x.text, x.columns) for x in records]
 
 
 @pytest.fixture
@@ -59,10 +62,7 @@ TABLES = {
     "comma_title.csv": "Reviews, as of May\n" + table(),
     "comments_above.csv": "# Exported: 2024-05-01\n# Source: a shop\n" + table(),
     "groups_above.csv": "Details,\n" + table(),
-    "fenced.csv": f"```csv\n{table()}```\n",
     "commas.txt": table(),
-    "fenced.jsonl": f"```\n{json_lines()}```\n",
-    "indented": "\n".join(json.dumps({"id": i, "text": x}, indent=2) for i, x in ROWS),
     "array": json.dumps([{"id": i, "text": x} for i, x in ROWS]),
     "clean.jsonl": json_lines(),
     "blank.jsonl": "\n" + json_lines("TEXT").replace("\n{", "\n\n{"),
@@ -83,7 +83,11 @@ def test_files_as_people_save_them(read, name, encoding, ending):
 def test_parquet(read):
     frame = pd.DataFrame({"stars": [1, 2, 3], "Text": ["NA", None, "good"]})
     records = read("named wrongly.bin", frame.to_parquet(), keep=["*"])
-    assert records == [("NA", {"stars": 1}), ("", {"stars": 2}), ("good", {"stars": 3})]
+    assert texts_and_columns(records) == [
+        ("NA", {"stars": 1}),
+        ("", {"stars": 2}),
+        ("good", {"stars": 3}),
+    ]
 
 
 def test_lines_of_text_stay_aligned(read):
@@ -206,8 +210,11 @@ def test_a_tsv_without_quoting(read):
 def test_pairs_and_files_without_a_header(read):
     said = {"text_column": "2", "has_header": False}
     for contents in ("1,a,b\n2,c,d\n", "sep=;\n1;a;b\n2;c;d\n"):
-        assert read("a.csv", contents, pair="3", **said) == [(("a", "b"), {}), (("c", "d"), {})]
-    assert read("a.csv", "1;a, b, c, d\n", **said) == [("a, b, c, d", {})]
+        assert texts_and_columns(read("a.csv", contents, pair="3", **said)) == [
+            (("a", "b"), {}),
+            (("c", "d"), {}),
+        ]
+    assert texts_and_columns(read("a.csv", "1;a, b, c, d\n", **said)) == [("a, b, c, d", {})]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ import pytest
 
 import captum_amortized
 from captum_amortized.cli.commands import main
-from captum_amortized.explaining.options import Readout
+from captum_amortized.explaining.explain import Readout
 from captum_amortized.persistence.saved import is_built_in
 from captum_amortized.text.encoding import GRANULARITIES
-from captum_amortized.training.config import FEWEST_QUERIES
+from captum_amortized.training.plan import FEWEST_QUERIES
 
 pytestmark = pytest.mark.quick
 

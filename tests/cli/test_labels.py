@@ -3,8 +3,8 @@
 import click
 import pytest
 
-from captum_amortized.cli.failures import BadInput
-from captum_amortized.cli.labels import read_labels
+from captum_amortized.cli.output import BadInput
+from captum_amortized.cli.rows import read_labels
 from captum_amortized.core.outputs import OutputSpace
 
 pytestmark = pytest.mark.quick

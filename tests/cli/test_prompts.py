@@ -6,7 +6,15 @@ import pandas as pd
 import pytest
 
 from tests.helpers.commands import lines_of, run
-from tests.helpers.language_models import FILLERS, QUESTION, plain_text, planted_prompts, reader
+from tests.helpers.language_models import (
+    CHAT,
+    FILLERS,
+    QUESTION,
+    plain_text,
+    planted_prompts,
+    reader,
+)
+from tests.helpers.pages import Page
 
 PROMPTS = planted_prompts(60)
 
@@ -49,8 +57,7 @@ def test_given_answers_are_explained_and_missing_ones_are_written(folder):
 def test_the_page_shows_citations_and_filters_by_support(folder):
     explain(folder, ROWS, "--verify", "-o", folder / "page.html")
     html = (folder / "page.html").read_text()
-    assert '<span class="citation" title="">[1] </span>' in html
-    assert '<span class="unsupported" title=""> [unsupported]</span>' in html
+    assert all(mark in Page(html).text for mark in ("[1] ", "[no source]"))
     assert "On 2 texts drawn from this file" in html
     assert "What drives" not in html
 
@@ -59,12 +66,19 @@ def test_the_page_shows_citations_and_filters_by_support(folder):
     ("row", "message"),
     [
         ({"context": "It was red."}, "has no 'question'"),
-        ({"context": ["It was red.", 3], "question": "Why?"}, "a text as its 'context'"),
-        ({"context": "It was red.", "question": "Why?", "answer": 3}, "a text as its 'answer'"),
+        ({"context": ["It was red.", 3], "question": "Why?"}, "context must be a string"),
+        ({"context": "It was red.", "question": "Why?", "answer": [3]}, "answer must be a string"),
     ],
 )
 def test_a_bad_row_is_named(folder, row, message):
-    assert message in explain(folder, [ROWS[0], row], code=3).stderr
+    refusal = explain(folder, [ROWS[0], row], code=3).stderr
+    assert "Line 2" in refusal
+    assert message in refusal
+
+
+def test_an_answer_may_be_a_number(folder):
+    row = {"context": "It was red.", "question": "Why?", "answer": 3}
+    assert "Answer: 3" in explain(folder, [row]).stdout
 
 
 def test_label_words_make_a_classifier_of_plain_texts(folder):
@@ -80,3 +94,46 @@ def test_label_words_make_a_classifier_of_plain_texts(folder):
     )
     assert {x["label"] for x in rows if "red" in x["features"]} == {"red"}
     assert {x["label"] for x in rows if "blue" in x["features"]} == {"blue"}
+
+
+@pytest.fixture(scope="module")
+def chat_folder(folder):
+    model, tokenizer = reader()
+    tokenizer.chat_template = CHAT
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "chat")
+    return folder / "chat"
+
+
+TURNS = [("system", "It was red."), ("user", QUESTION), ("assistant", "red")]
+MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
+SHARED = [{"from": {"user": "human", "assistant": "gpt"}.get(x, x), "value": y} for x, y in TURNS]
+RAGAS = {"user_input": QUESTION, "retrieved_contexts": ["It was red."], "response": "red"}
+WRITERS = {
+    "jsonl": lambda rows, path: path.write_text("\n".join(map(json.dumps, rows))),
+    "json": lambda rows, path: path.write_text(json.dumps(rows, indent=2)),
+    "csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),
+    "parquet": lambda rows, path: pd.DataFrame(rows).to_parquet(path),
+}
+
+
+@pytest.mark.parametrize(
+    ("row", "suffix"),
+    [
+        (MESSAGES, "jsonl"),
+        ({"conversations": SHARED}, "json"),
+        *(({"id": 1, "messages": MESSAGES}, suffix) for suffix in WRITERS),
+        *((RAGAS | {"reference": "blue"}, suffix) for suffix in WRITERS),
+    ],
+)
+def test_logs_and_exports_need_no_flags(chat_folder, tmp_path, row, suffix):
+    WRITERS[suffix]([row, row], path := tmp_path / f"log.{suffix}")
+    found = lines_of(run("explain", path, "--model", chat_folder, "--to", "jsonl").stdout)
+    expected = [(["It was red."], QUESTION, "red")] * 2
+    assert [(x["features"], x["question"], x["answer"]) for x in found] == expected
+
+
+@pytest.mark.parametrize("row", [{"run": {"inputs": MESSAGES}}, {"in": {"a": 1}, "out": {"b": 2}}])
+def test_another_nested_file_is_told_the_shape(chat_folder, tmp_path, row):
+    WRITERS["jsonl"]([row], path := tmp_path / "log.jsonl")
+    assert '{"messages": [' in run("explain", path, "--model", chat_folder, code=3).stderr

@@ -4,14 +4,16 @@ A checkpoint names its snapshots by a hash of the inputs and the first weights. 
 differ in their last bits between processors, so these fits start from exact fractions instead.
 """
 
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from captum_amortized import Distilled, FastAblation, FastSHAP
-from tests.compatibility import models
-from tests.compatibility.models import FRAME, TEXTS, scores_of, short_fit, waves
+from captum_amortized import FastAblation, FastSHAP
+from tests.compatibility import kinds, models
+from tests.compatibility.models import scores_of, short_fit, waves
+from tests.helpers import Counting
 
 
 class _Slopes(torch.nn.Module):
@@ -28,8 +30,8 @@ class _SmallSHAP(FastSHAP):
         return {"explainer": _Slopes()}
 
 
-class _ExactStart:
-    """A method's own networks, with repeating first weights of which only the last layer trains.
+class _ExactAblation(FastAblation):
+    """FastAblation's networks, with repeating first weights of which only the last layer trains.
 
     Such snapshots compress well, and still record every weight's name and every random draw.
     """
@@ -43,50 +45,49 @@ class _ExactStart:
 
     def recipe(self):
         recipe = super().recipe()
-        return replace(recipe, phases=[replace(x, trains=(self.trained,)) for x in recipe.phases])
+        return replace(recipe, phases=[replace(x, trains=("readout",)) for x in recipe.phases])
 
 
-class _ExactAblation(_ExactStart, FastAblation):
-    trained = "readout"
-
-
-class _ExactDistilled(_ExactStart, Distilled):
-    trained = "explainer.head"
-
-
-_LONG_TEXTS = [" ".join((TEXTS * 2)[i : i + 12]) for i in range(24)]
-#: For each name: the method, a call that makes its model's arguments, and the inputs.
-CHECKPOINTS = {
-    "checkpoint": (_SmallSHAP, lambda: {"forward_func": models.linear}, (4 * waves(40, 5)).round()),
-    "checkpoint-text": (_ExactAblation, models.bert, TEXTS),
-    "checkpoint-long-text": (_ExactAblation, partial(models.bert, 80), _LONG_TEXTS),
-    "checkpoint-image": (_ExactAblation, models.vit, (4 * waves(40, 3, 8, 8)).round() + 0.0),
-    "checkpoint-frame": (_ExactAblation, lambda: {"forward_func": models.Classifier()}, FRAME),
-    "checkpoint-teacher": (_ExactDistilled, models.bert, TEXTS),
+#: For each name: the function, and the inputs of a fit that was interrupted during its training.
+INTERRUPTED = {
+    "interrupted-strings": (kinds.rate_strings, kinds.RARE_TEXTS),
+    "interrupted-tensor": (models.linear, (64 * waves(40, 5)).round() / 16 + 0.0),
 }
 
 
-def fit_with_checkpoint(name, folder):
-    """The scores after a fit with this ``checkpoint_dir``, and how many rows the fit ran."""
-    method, make_model, inputs = CHECKPOINTS[name]
-    arguments, sizes = make_model(), []
-    arguments["forward_func"] = _counted(arguments["forward_func"], sizes)
-    explainer = short_fit(method(**arguments), inputs, checkpoint_dir=folder)
-    n_rows = sum(sizes)
+def finished_fit(folder):
+    """The scores after the fit of the specimen "checkpoint", and how many rows that fit ran."""
+    model, inputs = Counting(models.linear), (4 * waves(40, 5)).round()
+    explainer = short_fit(_SmallSHAP(model), inputs, checkpoint_dir=folder)
+    n_rows = model.examples
     return scores_of(explainer, inputs), n_rows
 
 
-def _counted(model, sizes):
-    """The model, which now appends the size of each batch to ``sizes``."""
+def queries_of_fit(name, folder):
+    """Each input that a fit with this ``checkpoint_dir`` runs."""
+    asked = []
+    _fit_listing(name, folder, asked)
+    return asked
 
-    def counting(function):
-        return lambda rows: sizes.append(len(rows)) or function(rows)
 
-    if isinstance(model, torch.nn.Module):
-        head = getattr(model, "model", model).classifier
-        head.register_forward_hook(lambda _module, _inputs, logits: sizes.append(len(logits)))
-    elif isinstance(model, models.Classifier):
-        model.predict_proba = counting(model.predict_proba)
-    else:
-        return counting(model)
-    return model
+def interrupt_fit(name, folder):
+    """Stop a fit at its fourth update, and return each input that it had run."""
+    asked, updates = [], iter(range(3))
+
+    def stop(*_):
+        if next(updates, None) is None:
+            raise InterruptedError
+
+    with register_optimizer_step_pre_hook(stop), suppress(InterruptedError):
+        _fit_listing(name, folder, asked)
+    return asked
+
+
+def _fit_listing(name, folder, asked):
+    function, inputs = INTERRUPTED[name]
+
+    def listing(rows):
+        asked.extend(rows.tolist() if isinstance(rows, torch.Tensor) else rows)
+        return function(rows)
+
+    short_fit(_ExactAblation(listing), inputs, epochs=6, checkpoint_dir=folder)

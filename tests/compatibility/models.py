@@ -5,6 +5,8 @@ This folder imports only the package's public names, and none of the other tests
 
 import random
 import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,7 +20,7 @@ _FILLERS = [
     *("the", "a", "film", "plot", "cast", "was", "is", "and", "of", "quite", "scene", "story"),
     *("overlong", "overture"),
 ]
-_SIZES = {
+SIZES = {
     "hidden_size": 4,
     "num_hidden_layers": 1,
     "num_attention_heads": 1,
@@ -55,7 +57,7 @@ def linear(x):
     return x @ _WEIGHTS
 
 
-def _with_fixed_weights(model):
+def with_fixed_weights(model):
     """Weights that depend neither on a random generator nor on the parameters' names."""
     for parameter in model.parameters():
         values = torch.arange(1, parameter.numel() + 1, dtype=torch.float64) ** 2
@@ -66,8 +68,8 @@ def _with_fixed_weights(model):
 def bert(n_positions=16):
     """An explainer's arguments for a tiny text classifier."""
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *sorted(set(" ".join(TEXTS).split()))]
-    config = hf.BertConfig(vocab_size=len(words), max_position_embeddings=n_positions, **_SIZES)
-    model = _with_fixed_weights(hf.BertForSequenceClassification(config))
+    config = hf.BertConfig(vocab_size=len(words), max_position_embeddings=n_positions, **SIZES)
+    model = with_fixed_weights(hf.BertForSequenceClassification(config))
     return {
         "forward_func": model,
         "tokenizer": hf.BertTokenizer(dict(map(reversed, enumerate(words)))),
@@ -76,9 +78,9 @@ def bert(n_positions=16):
 
 def vit():
     """An explainer's arguments for a tiny image classifier."""
-    config = hf.ViTConfig(image_size=8, patch_size=4, **_SIZES)
+    config = hf.ViTConfig(image_size=8, patch_size=4, **SIZES)
     return {
-        "forward_func": ImageClassifier(_with_fixed_weights(hf.ViTForImageClassification(config)))
+        "forward_func": ImageClassifier(with_fixed_weights(hf.ViTForImageClassification(config)))
     }
 
 
@@ -89,14 +91,18 @@ class Regressor:
         return frame["size"].fillna(0).to_numpy() * np.where(frame["kind"] == "a", 1, -2)
 
 
-class Classifier:
-    """An estimator for ``FRAME``, with two classes."""
+class Specimen(NamedTuple):
+    """A method, a call that makes its model's arguments, the inputs, and keywords for the fit."""
 
-    classes_ = ("no", "yes")
+    method: Callable
+    model: Callable
+    inputs: Any
+    options: dict | None = None
 
-    def predict_proba(self, frame):
-        share = (Regressor().predict(frame) + 80) / 128
-        return np.stack([1 - share, share], axis=1)
+
+def given(model):
+    """A ``Specimen.model`` for a model that is ready."""
+    return lambda: {"forward_func": model}
 
 
 def short_fit(explainer, inputs, **options):

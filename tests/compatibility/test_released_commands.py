@@ -71,7 +71,7 @@ def _exit_code(command_line):
         ("fit texts.txt --model model -o new --epochs 1 --max-queries 600", 0),
         ("compare texts.txt --model model --explainer FastAblation --queries 2", 0),
         ("fit texts.txt --model model -o texts.txt/new", 1),
-        ("explain texts.txt --model model", 2),
+        ("explain texts.txt", 2),
         ("explain empty.txt --model model --explainer FastAblation", 3),
         ("explain texts.txt --model model --explainer model", 4),
     ],

@@ -1,9 +1,9 @@
-"""A method as a user of the release would write it."""
+"""A method as a user would write it from the manual."""
 
 import torch
 
 from captum_amortized import AmortizedAttribution
-from captum_amortized.training import Lessons, Phase, Recipe
+from captum_amortized.training import Distillation, Phase, Recipe
 
 
 class LearnedAblation(AmortizedAttribution):
@@ -19,7 +19,7 @@ class LearnedAblation(AmortizedAttribution):
     def recipe(self):
         return Recipe(
             phases=[Phase(self.loss, trains=("slopes",))],
-            lessons=Lessons(teach=self.teach, every_class=True),
+            distillation=Distillation(teach=self.teach, every_class=True),
             validation_loss=self.loss,
             learning_rate=0.1,
         )
@@ -32,8 +32,8 @@ class LearnedAblation(AmortizedAttribution):
         return self._distances(batch) * self.networks["slopes"](batch.targets)
 
     def loss(self, batch):
-        found = self._distances(batch)[:, None] * self.networks["slopes"](batch.lesson_classes)
-        return (found - batch.lessons).square().mean()
+        found = self._distances(batch)[:, None] * self.networks["slopes"](batch.teacher_classes)
+        return (found - batch.teacher_scores).square().mean()
 
     def _distances(self, batch):
         """``(B, d)``: how far each feature is from its baseline."""

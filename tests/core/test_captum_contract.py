@@ -6,11 +6,7 @@ from captum.metrics import infidelity, sensitivity_max
 from torch import nn
 from torch.testing import assert_close
 
-from captum_amortized.errors import NotFittedError
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import AIM, Distilled, FastAblation, FastSHAP, NotFittedError
 from tests.helpers import METHODS, WEIGHTS, context_of, linear, quick_fit, rows
 
 X = rows(4, seed=1)

@@ -1,4 +1,4 @@
-"""Explaining warns once the model is no longer the one that the explainer was fitted to."""
+"""Explaining is refused once the model is no longer the one that the explainer was fitted to."""
 
 import copy
 import pickle
@@ -8,15 +8,15 @@ import pytest
 import torch
 from sklearn.linear_model import SGDClassifier
 
-from captum_amortized import FaithfulnessWarning, FastAblation, FastSHAP
+from captum_amortized import FastAblation, FastSHAP
 from tests.helpers import WEIGHTS, Counting, plain_models, quick_fit, rows
 from tests.helpers.plain_models import MODELS, TORCH_MODELS
 
 pytestmark = pytest.mark.filterwarnings("error::captum_amortized.FaithfulnessWarning")
 
 
-def warns_of_change():
-    return pytest.warns(FaithfulnessWarning, match="model has changed.*init_from")
+def refuses_the_change():
+    return pytest.raises(ValueError, match="model has changed.*init_from")
 
 
 def step(model, **options):
@@ -45,13 +45,13 @@ def one_weight(model):
 
 
 @pytest.mark.parametrize("make", TORCH_MODELS)
-def test_a_model_that_is_trained_further_warns_until_the_explainer_is_fitted_again(make):
+def test_a_model_that_is_trained_further_is_refused_until_the_explainer_is_fitted_again(make):
     model, inputs = make()
     explainer = quick_fit(FastAblation(model), inputs, epochs=1)
     explainer.explain(inputs[:2])
     step(model)
     for _ in range(2):
-        with warns_of_change():
+        with refuses_the_change():
             explainer.explain(inputs[:2])
     quick_fit(explainer, inputs, epochs=1, init_from=explainer).explain(inputs[:2])
 
@@ -62,9 +62,9 @@ def test_every_way_of_changing_weights_is_noticed_after_loading(change, tmp_path
     quick_fit(FastSHAP(model), x, epochs=1).save_pretrained(tmp_path)
     explainer = FastSHAP.from_pretrained(tmp_path, model)
     change(model)
-    with warns_of_change():
+    with refuses_the_change():
         explainer.attribute(x)
-    with warns_of_change():
+    with refuses_the_change():
         pickle.loads(pickle.dumps(explainer)).attribute(x)
     FastSHAP.from_pretrained(tmp_path, model, check_model=False).attribute(x)
 
@@ -73,26 +73,29 @@ def test_a_tensor_in_a_closure_is_watched():
     weights = WEIGHTS.clone()
     explainer = quick_fit(FastSHAP(lambda x: x @ weights), rows(40), epochs=1)
     weights.neg_()
-    with warns_of_change():
+    with refuses_the_change():
         explainer.attribute(rows(2))
 
 
-def test_a_pipeline_that_is_fitted_again_warns_only_if_its_outputs_change():
+def test_a_pipeline_that_is_fitted_again_is_refused_only_if_its_outputs_change():
     model, frame = plain_models.table()
     explainer = quick_fit(FastSHAP(model), frame, epochs=1)
     model.fit(frame, frame["a"] > 0)
     explainer.explain(frame[:2])
     model.fit(frame, frame["b"] > 0)
-    with warns_of_change():
+    with refuses_the_change():
         explainer.explain(frame[:2])
 
 
-def test_remembered_answers_do_not_hide_that_a_text_pipeline_was_fitted_again():
+def test_remembered_answers_do_not_hide_that_a_text_pipeline_was_fitted_again(tmp_path):
     model, texts = plain_models.text_pipeline()
     explainer = quick_fit(FastSHAP(model), texts, epochs=1)
     model.fit(texts, 1 - model.predict(texts))
-    with warns_of_change():
-        [found] = explainer.explain(texts[:1])
+    with refuses_the_change():
+        explainer.explain(texts[:1])
+    explainer.save_pretrained(tmp_path)
+    unchecked = FastSHAP.from_pretrained(tmp_path, explainer.forward_func, check_model=False)
+    [found] = unchecked.explain(texts[:1])
     assert found.probabilities == pytest.approx(model.predict_proba(texts[:1])[0], abs=1e-4)
 
 
@@ -101,7 +104,7 @@ def test_partial_fit_is_noticed():
     model = SGDClassifier(random_state=0).fit(x, x[:, 0] > 0)
     explainer = quick_fit(FastSHAP(model), x, epochs=1)
     model.partial_fit(x, x[:, 0] < 0)
-    with warns_of_change():
+    with refuses_the_change():
         explainer.explain(x[:2])
 
 
@@ -148,5 +151,5 @@ def test_more_rounds_of_a_native_booster_are_noticed():
     explainer.explain(x[:2])
     for _ in range(20):
         booster.update()
-    with warns_of_change():
+    with refuses_the_change():
         explainer.explain(x[:2])

@@ -20,9 +20,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC, OneClassSVM
 
-from captum_amortized import FastAblation, compare
+from captum_amortized import FastAblation, compare, summarize
 from captum_amortized.core.estimator import Estimator
-from captum_amortized.diagnostics.true_labels import is_mistake
 from tests.helpers import labelled_texts, quick_fit
 
 NAMES = np.array(["ash", "birch", "cedar", "deal"])
@@ -171,7 +170,7 @@ def test_a_text_pipeline_names_a_bad_row_by_its_place_in_the_whole_stream():
     texts, labels = labelled_texts(40)
     model = make_pipeline(CountVectorizer(), LogisticRegression()).fit(texts, labels)
     explainer = quick_fit(FastAblation(model), texts, epochs=1)
-    with pytest.raises(TypeError, match="row 6 holds None"):
+    with pytest.raises(TypeError, match="got None. See row 6 of the inputs"):
         list(explainer.iter_explain(iter([*texts[:6], None]), chunk_size=4))
 
 
@@ -180,7 +179,7 @@ def test_a_summary_counts_mistakes_by_the_threshold():
     model = strict().fit(x, y)
     found = quick_fit(FastAblation(model), x, epochs=1).explain(x)
     indices = (model.predict(x) == "birch").astype(int).tolist()
-    assert not any(map(is_mistake, found, indices, range(len(x))))
+    assert not summarize(found, indices).mistakes
 
 
 class OwnEstimator:

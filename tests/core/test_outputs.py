@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastSHAP
 from captum_amortized.metrics import comprehensiveness
 from captum_amortized.training import OutputSpace
 from tests.helpers import METHODS, linear, quick_fit, rows
-from tests.helpers.families import TEXTS, tiny
+from tests.helpers.families import TEXTS, own_logits, tiny
 
 X = rows(6, seed=1)
 
@@ -64,11 +64,11 @@ def test_a_single_output_is_a_binary_classifier(model):
 
 def test_a_multi_label_head_goes_through_sigmoids():
     model, tokenizer = tiny("bert", num_labels=3, problem_type="multi_label_classification")
-    explainer = quick_fit(FastSHAP(model, tokenizer=tokenizer), TEXTS * 3)
-    model.classifier.weight.data.zero_()
     model.classifier.bias.data = torch.tensor([3.0, 3.0, -3.0])
+    explainer = quick_fit(FastSHAP(model, tokenizer=tokenizer), TEXTS * 3)
     [explanation] = explainer.explain(["no"])
-    assert explanation.probabilities == pytest.approx((0.953, 0.953, 0.047), abs=1e-3)
+    expected = own_logits(model, tokenizer, ["no"])[0].sigmoid()
+    assert explanation.probabilities == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_multi_label_probabilities_are_recognised():

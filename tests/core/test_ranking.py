@@ -1,6 +1,6 @@
 import torch
 
-from captum_amortized.core.ranking import top_features
+from captum_amortized.core.features import top_features
 
 
 def test_a_fractional_count_is_rounded_up():

@@ -9,7 +9,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from captum_amortized import Explanation
-from captum_amortized.core.ranking import count_for, random_features, top_features
+from captum_amortized.core.features import count_for, random_features, top_features
 
 pytestmark = pytest.mark.quick
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+import transformers
 
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.models.tensor.model import TensorModel
+from captum_amortized import FastSHAP
 from tests.helpers import linear, quick_fit, rows
 
 
@@ -16,26 +16,15 @@ def test_randomness_is_blamed_only_when_identical_calls_differ():
     assert "random" not in str(refusal.value)
 
 
-def test_a_kind_may_adapt_until_it_reproduces_the_model(monkeypatch):
-    errors = [0.0, 1.0, 2.0]
+def test_a_mismatch_refuses_a_fit_and_a_load(cue_model, cue_texts, tmp_path):
+    class Overruling(transformers.TextClassificationPipeline):
+        def preprocess(self, _text, **options):
+            return super().preprocess("an awful film", **options)
 
-    def model(x):
-        return linear(x + errors[-1] * x.mean(dim=0))
-
-    monkeypatch.setattr(TensorModel, "adapt", lambda _: bool(errors.pop()))
-    [explanation] = quick_fit(FastSHAP(model), rows(30)).explain(rows(1))
-    assert explanation.probabilities == pytest.approx(linear(rows(1)).softmax(dim=1)[0].tolist())
-
-
-def test_a_mismatch_refuses_a_fit_and_a_load(table_explainer, tmp_path, monkeypatch):
-    table_explainer.save_pretrained(tmp_path)
-
-    def find_mismatch(_self, features, raw, _rows):
-        assert torch.allclose(raw, linear(features.inputs[0]))
-        return "It votes."
-
-    monkeypatch.setattr(TensorModel, "find_mismatch", find_mismatch)
-    with pytest.raises(ValueError, match="It votes"):
-        quick_fit(FastSHAP(linear), rows(30))
-    with pytest.raises(ValueError, match=r"It votes.*check_model=False"):
-        FastSHAP.from_pretrained(tmp_path, linear)
+    model, tokenizer = cue_model
+    quick_fit(FastSHAP(model, tokenizer=tokenizer), cue_texts, epochs=1).save_pretrained(tmp_path)
+    pipeline = Overruling(model=model, tokenizer=tokenizer, device="cpu")
+    with pytest.raises(ValueError, match="own preprocess"):
+        quick_fit(FastSHAP(pipeline), cue_texts)
+    with pytest.raises(ValueError, match=r"own preprocess.*check_model=False"):
+        FastSHAP.from_pretrained(tmp_path, pipeline)

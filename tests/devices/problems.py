@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from captum_amortized import ImageClassifier, TextClassifier
-from captum_amortized.testing.problems import planted_texts
+from captum_amortized.testing import planted_texts
 from tests.helpers import context_of, quick_fit, rows
 from tests.helpers.families import tiny
 from tests.helpers.images import PROCESSOR, pixels_of, planted, untrained

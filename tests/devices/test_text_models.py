@@ -10,7 +10,7 @@ from captum_amortized import (
     TokenClassifier,
     ZeroShotClassifier,
 )
-from captum_amortized.models.text_similarity.model import SimilarityModel
+from captum_amortized.models.similarity import SimilarityModel
 from tests.devices.problems import flat_scores
 from tests.helpers import quick_fit, text_models
 
@@ -28,7 +28,7 @@ TEXTS, PAIRS = text_models.texts(20), text_models.pairs(20)
 )
 def test_the_scores_are_those_on_the_cpu(make, inputs, device, tmp_path, monkeypatch):
     # That check calls the library's encode, whose inference mode the pretend device lacks.
-    monkeypatch.setattr(SimilarityModel, "find_mismatch", lambda *_: None)
+    monkeypatch.setattr(SimilarityModel, "check", lambda *_: ())
     explainer = quick_fit(FastAblation(make().to(device)), inputs, epochs=1, max_queries=100)
     explainer.save_pretrained(tmp_path)
     loaded = FastAblation.from_pretrained(tmp_path, make())

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 from captum_amortized import L2X, RNP, Distilled, FastSHAP, metrics
 from captum_amortized.networks.images import average_pool
-from captum_amortized.training.randomness import generator_states, seeded
+from captum_amortized.training.plan import generator_states, seeded
 from tests.devices import problems
 from tests.devices.pretend import plugged_in
 from tests.devices.problems import N, flat_scores

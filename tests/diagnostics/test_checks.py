@@ -14,8 +14,8 @@ from torch import nn
 from torch.testing import assert_close
 
 from captum_amortized import FaithfulnessWarning, FastSHAP, TextClassifier, diagnostics
-from captum_amortized.diagnostics.sanity import rank_correlation
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
+from captum_amortized.metrics.faithfulness import rank_correlation
 from tests.helpers import context_of, linear, quick_fit, rows
 from tests.helpers.outside_method import LocalRegression
 
@@ -182,9 +182,10 @@ def test_sanity_reads_a_stream_of_rows_for_both_models():
 def test_rank_correlation_with_ties_and_padding():
     first, second = rows(6, 9).round(), rows(6, 9, seed=1).round()
     lengths = [9, 8, 7, 6, 5, 1]
-    found = rank_correlation(first, second, torch.arange(9) < torch.tensor(lengths)[:, None])
+    valid = torch.arange(9) < torch.tensor(lengths)[:, None]
+    found = rank_correlation(first.where(valid, math.nan), second.where(valid, math.nan))
     expected = [spearmanr(first[i, :n], second[i, :n])[0] for i, n in enumerate(lengths[:5])]
-    assert found.tolist() == approx([*expected, math.nan], abs=1e-6, nan_ok=True)
+    assert found.tolist() == approx([*expected, 0], abs=1e-6)
 
 
 def test_class_specificity_by_hand():

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from captum_amortized import A2R, L2X, FastSHAP, TextClassifier, metrics
 from captum_amortized import compare as loud_compare
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers import Counting, context_of, count_examples, linear, own_fit, quick_fit, rows
 
 compare = partial(loud_compare, show_progress=False)
@@ -180,7 +180,7 @@ def test_tables_and_plots_keep_names_as_text():
         (attr.LayerIntegratedGradients, {}, "Give a layer"),
         (rows(3), {}, "inputs' shapes"),
         (attr.FeaturePermutation, {}, "mixes examples"),
-        (A2R(None), {}, "explains itself"),
+        (A2R(None), {"training": rows(50)}, "explains itself"),
         (FastSHAP, {"training": rows(50, 4)}, "shape"),
         ("random", {"metrics": [metrics.token_f1]}, "comprehensiveness's arguments"),
         (7, {}, "must be a Captum attribution"),
@@ -215,8 +215,9 @@ def test_other_columns_and_other_tokens_are_refused(cue_model):
     with pytest.raises(ValueError, match="order of columns"):
         compare(linear, frame[list("edcba")], [quick_fit(FastSHAP(linear), frame, epochs=1)])
     own = own_fit(A2R(None, width=8))
+    of_own = quick_fit(FastSHAP(own.forward_func), problems.planted_texts(40, seed=0)[0], epochs=1)
     with pytest.raises(ValueError, match="other tokens"):
-        compare(TextClassifier(*cue_model), TEXTS, [own])
+        compare(TextClassifier(*cue_model), TEXTS, [of_own])
     found = compare(own.forward_func, TEXTS, [own, attr.FeatureAblation])
     assert found.explanations("A2R")[0].scores == approx(own.explain(TEXTS)[0].scores, abs=1e-6)
 

@@ -74,7 +74,7 @@ def test_single_outputs_several_labels_and_regression():
         ([], None, "no explanations"),
         (EXPLANATIONS, [1], "labels has 1 entries"),
         (EXPLANATIONS, [1] * 5, "more entries"),
-        (EXPLANATIONS, [0, 1, 2, 0], "Label 2"),
+        (EXPLANATIONS, [0, 1, 2, 0], "Row 2 has the label 2"),
         ([explained("a", (1.0,), probabilities=None)], [0], "no predicted class"),
         (["a text"], None, "Item 0 must be an Explanation"),
         ([{"features": ["a"], "scores": []}], None, "score for each feature"),

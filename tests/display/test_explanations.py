@@ -4,9 +4,8 @@ import json
 import pytest
 from captum.attr import visualization
 
-from captum_amortized.display.explanation import Explanation
-from captum_amortized.display.terminal import explanation_ansi
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import Explanation, FastSHAP
+from captum_amortized.display.page import explanation_ansi
 from tests.helpers import context_of, linear, quick_fit, rows
 from tests.helpers.families import own_logits
 from tests.helpers.pages import Page
@@ -84,7 +83,7 @@ def hostile(cue_model, cue_texts):
 
 def test_html_shows_text_and_labels_literally(hostile):
     page = Page(hostile._repr_html_())
-    assert page.text.startswith("<neg>")
+    assert page.text.lstrip().startswith("<neg>")
     assert HOSTILE in page.text
     assert set(page.tags) == {"div", "span"}
 
@@ -116,7 +115,7 @@ def test_named_features_are_listed_strongest_first():
     explainer = quick_fit(FastSHAP(linear), rows(60), feature_names=names)
     assert explainer.explain(rows(1))[0].features == tuple(names)
     page = Page(Explanation(features=("<age>", "b"), scores=(0.5, -2.0)).to_html())
-    assert "b-2<age>0.5" in page.text
+    assert "b-2<age>0.5" in "".join(page.text.split())
 
 
 def test_terminal_output_cannot_be_taken_over_by_the_text():

@@ -5,11 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from captum_amortized.diagnostics.stored import read_explanations
-from captum_amortized.display.captions import caption, findings, question
+from captum_amortized import Explanation
 from captum_amortized.display.check import Check
-from captum_amortized.display.explanation import Explanation, lines
-from captum_amortized.display.terminal import explanation_ansi
+from captum_amortized.display.page import explanation_ansi
 from tests.helpers.pages import Page
 
 pytestmark = pytest.mark.quick
@@ -31,14 +29,34 @@ FULL = replace(
 )
 
 
+class Spans(Page):
+    """Each ``span`` of a page, as its text and its attributes."""
+
+    def __init__(self, explanation):
+        self.spans = []
+        super().__init__(explanation.to_html())
+
+    def handle_starttag(self, tag, attrs):
+        self._opened = len(self.text), dict(attrs)
+
+    def handle_endtag(self, tag):
+        if tag == "span":
+            self.spans.append((self.text[self._opened[0] :], self._opened[1]))
+
+
+def shown(explanation):
+    return Page(explanation.to_html()).text
+
+
 def shaded(explanation):
-    return [(x.text, x.score) for line in lines(explanation) for x in line if x.score is not None]
+    """Each shaded phrase, with the score that pointing at it shows."""
+    return [(text, float(x["title"])) for text, x in Spans(explanation).spans if "title" in x]
 
 
 def test_the_new_fields_survive_json_and_are_absent_if_unused():
     stored = json.loads(json.dumps(FULL.to_dict()))
     assert stored == FULL.to_dict()
-    assert list(read_explanations([stored])) == [FULL]
+    assert Explanation.from_dict(stored) == FULL
     assert len({Explanation.from_dict(stored), FULL}) == 1
     unused = replace(PLAIN, meaning="its rank", granularity="word").to_dict()
     assert list(unused)[-1] == "truncated"
@@ -65,9 +83,7 @@ def test_the_new_fields_survive_json_and_are_absent_if_unused():
     ],
 )
 def test_a_line_says_what_the_scores_mean(fields, start):
-    explanation = replace(PLAIN, **fields)
-    assert question(explanation).startswith(start)
-    assert start in Page(explanation.to_html()).text
+    assert start in shown(replace(PLAIN, **fields))
 
 
 def test_every_display_shows_the_check_and_the_interactions():
@@ -77,11 +93,9 @@ def test_every_display_shows_the_check_and_the_interactions():
         '"film") the prediction falls from 99% to 12%. The explainer expected 20%. With them alone '
         "the prediction is over 99.9%.",
     ]
-    for shown in (Page(FULL.to_html()).text, explanation_ansi(FULL)):
-        assert all(line in shown for line in expected)
-    assert list(findings(replace(PLAIN, confidence=0.25))) == [
-        "Estimated chance of passing a check: 25%."
-    ]
+    for text in (shown(FULL), explanation_ansi(FULL)):
+        assert all(line in text for line in expected)
+    assert "Estimated chance of passing a check: 25%." in shown(replace(PLAIN, confidence=0.25))
 
 
 @pytest.mark.parametrize(
@@ -90,23 +104,24 @@ def test_every_display_shows_the_check_and_the_interactions():
 def test_a_check_of_a_value_has_no_percentages(measured, change):
     check = Check(features=(0,), before=3.0, expected=None, measured=measured, kept=1, passed=False)
     row = Explanation(features=("age",), scores=(1.0,), value=3.0, check=check)
-    assert list(findings(row)) == [
+    assert (
         f'Check failed. Without this feature ("age") the output {change}. '
         "With it alone the output is 1."
-    ]
+    ) in shown(row)
 
 
 def test_a_plain_score_of_sentences_is_named_and_keeps_its_sign():
     sentences = ("Paris has been the capital of France since 987.", "It rains.")
     check = Check(features=(0,), before=-1.5, expected=-8, measured=-9.25, kept=-2, passed=True)
     fields = {"label": "log-probability", "value": -1.5, "granularity": "sentence", "check": check}
+    fields["offsets"] = ((0, 47), (48, 57))
     answer = Explanation(features=sentences, scores=(7.0, 0.0), text=" ".join(sentences), **fields)
-    assert caption(answer) == "log-probability = -1.5"
-    assert caption(replace(answer, label="2")) == "output 2 = -1.5"
-    assert list(findings(answer)) == [
+    assert shown(answer).lstrip().startswith("log-probability = -1.5")
+    assert shown(replace(answer, label="2")).lstrip().startswith("output 2 = -1.5")
+    assert (
         'Check passed. Without this sentence ("Paris has been the capital of…") the output falls '
         "from -1.5 to -9.25. The explainer expected -8. With it alone the output is -2."
-    ]
+    ) in shown(answer)
 
 
 def test_neighbours_that_interact_are_one_phrase():
@@ -137,10 +152,11 @@ def test_the_focus_is_marked_and_ends_a_phrase():
     fields = {"features": ("in", "today"), "scores": (2.0, 1.0), "interactions": [((0, 1), 9.0)]}
     place = {"offsets": ((0, 2), (9, 14)), "segments": (1, 1), "focus": (3, 8)}
     explanation = Explanation(text=("Where?", "in Paris today"), **fields, **place)
-    first, second = ([(x.text, x.marks) for x in line if x.text] for line in lines(explanation))
-    assert first == [("Where?", ())]
-    assert second == [("in", ()), (" ", ()), ("Paris", ("focus",)), (" ", ()), ("today", ())]
-    assert '<span style="font-weight:bold">Paris</span>' in explanation.to_html()
+    assert all(text in shown(explanation) for text in explanation.text)
+    assert shaded(explanation) == [("in", 2), ("today", 1)]
+    assert [text for text, x in Spans(explanation).spans if "bold" in x["style"]] == ["Paris"]
     assert "\x1b[1mParis\x1b[0m" in explanation_ansi(explanation)
     whole = {"features": ("in Paris",), "scores": (1.0,), "offsets": ((0, 8),), "focus": (3, 8)}
-    assert "".join(x.text for x in lines(Explanation(text="in Paris", **whole))[0]) == "in Paris"
+    text = shown(Explanation(text="in Paris", **whole))
+    assert "in Paris" in text
+    assert text.count("Paris") == 2  # The caption names it too.

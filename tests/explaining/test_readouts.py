@@ -1,14 +1,14 @@
 """Read-outs, interactions and what_if, against enumeration and closed forms."""
 
 import itertools
+from functools import cache
 from statistics import fmean
 
 import pytest
 import torch
 
 from captum_amortized import FastAblation, FastSHAP
-from captum_amortized.explaining import readouts
-from captum_amortized.models.registry import wrap_model
+from captum_amortized.explaining import describing
 from tests.helpers import context_of, correlation, count_examples, linear, quick_fit, rows
 
 
@@ -17,25 +17,26 @@ def real(cue_model):
     """A transformer's log-odds as a value function, and the same for the words of one text."""
     model, tokenizer = cue_model
     texts = ["a lovely film", "the film is a lovely film"]
-    wrapped = wrap_model(model, tokenizer)
-    features = wrapped.encode(wrapped.all_rows(texts)).features
+    valid = torch.arange(6) < torch.tensor([[3], [6]])
 
+    @cache
     @torch.no_grad()
-    def value(keep):
-        repeated = features.take(torch.arange(len(texts)).repeat_interleave(keep.shape[1]))
-        return wrapped.predict(repeated, keep.flatten(0, 1)).diff().view(keep.shape[:2])
-
-    @torch.no_grad()
-    def of_words(row, kept):
-        text = " ".join(texts[row].split()[i] for i in sorted(kept))
+    def log_odds(text):
         return float(model(**tokenizer(text, return_tensors="pt")).logits.diff())
 
-    return value, features.valid, of_words
+    def of_words(row, kept):
+        return log_odds(" ".join(x for i, x in enumerate(texts[row].split()) if i in kept))
+
+    def value(keep):
+        subsets = ([x.nonzero()[:, 0].tolist() for x in masks] for masks in keep)
+        return torch.tensor([[of_words(row, x) for x in kept] for row, kept in enumerate(subsets)])
+
+    return value, valid, of_words
 
 
 def test_ablation_and_interactions_equal_real_deletions(real):
     value, valid, of_words = real
-    effects, pairs = readouts.ablation(value, valid), readouts.interactions(value, valid, 100)
+    effects, pairs = describing.ablation(value, valid), describing.interactions(value, valid, 100)
     for row, size in enumerate([3, 6]):
 
         def without(*gone, row=row, size=size):
@@ -53,7 +54,7 @@ def test_ablation_and_interactions_equal_real_deletions(real):
 
 def test_shapley_values_equal_the_mean_over_all_orders(real):
     value, valid, of_words = real
-    found = readouts.shapley(value, valid)
+    found = describing.shapley(value, valid)
     for row, size in enumerate([3, 6]):
         subsets = (x for n in range(size + 1) for x in itertools.combinations(range(size), n))
         values = {frozenset(x): of_words(row, x) for x in subsets}
@@ -75,20 +76,20 @@ def test_sampled_shapley_values_are_exact_for_pairs_whatever_the_padding():
     )
     valid = torch.arange(40) < torch.tensor([[40], [12], [4], [0]])
     valid[2, [1, 9]] = torch.tensor([False, True])
-    assert torch.allclose(readouts.shapley(pairwise, valid), expected * valid, atol=1e-4)
+    assert torch.allclose(describing.shapley(pairwise, valid), expected * valid, atol=1e-4)
 
     def bent(keep):
         return (pairwise(keep) / 30).tanh()
 
-    alone = readouts.shapley(bent, valid[1:2, :12])
-    assert torch.allclose(readouts.shapley(bent, valid)[1, :12], alone[0], atol=1e-6)
+    alone = describing.shapley(bent, valid[1:2, :12])
+    assert torch.allclose(describing.shapley(bent, valid)[1, :12], alone[0], atol=1e-6)
 
 
 def test_a_long_input_has_its_strong_and_its_neighbouring_pairs_tried():
     def value(keep):
         return pairwise(keep) + 100 * keep[..., 20] * keep[..., 55]
 
-    [found] = readouts.interactions(value, torch.ones(1, 60, dtype=torch.bool), 2)
+    [found] = describing.interactions(value, torch.ones(1, 60, dtype=torch.bool), 2)
     assert found == [((20, 55), 100), ((2, 3), -1)]
 
 

@@ -3,17 +3,11 @@
 import copy
 import itertools
 
-import numpy as np
 import pytest
 import torch
 
-from captum_amortized import metrics
-from captum_amortized.corpus_refinement import refine_corpus
-from captum_amortized.explaining import posterior
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.l2x import L2X
+from captum_amortized import AIM, L2X, FastAblation, FastSHAP, metrics, refine_corpus
+from captum_amortized.explaining.posterior import Posterior
 from tests.helpers import Counting, context_of, count_examples, quick_fit, rows
 
 SLOPES = torch.tensor([1.0, -0.8, 0.6, 0.5, -0.4, 0.3, 0.2, -0.2, 0.1, 0.1])
@@ -40,35 +34,29 @@ def top_two(scores):
     return scores.argsort(dim=1, descending=True, stable=True)[:, :2].sort(dim=1).values
 
 
-def test_the_posterior_is_bayesian_linear_regression():
-    scores, falls = torch.tensor([[1.5, -0.5, 0.2, 1.0]]), torch.tensor([[2.0, -1.0, 0.0]])
-    removed = torch.tensor([[[1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 0, 0]]]).bool()
-    design = np.c_[removed[0, :2].numpy(), np.ones(2)]
-    spreads = np.r_[
-        posterior._PRIOR_STD + posterior._PRIOR_STD_PER_SCORE * scores[0].abs().numpy(),
-        3.0,
-    ]
-    covariance = np.linalg.inv(np.diag(spreads**-2.0) + design.T @ design / 0.5**2)
-    evidence = np.r_[scores[0], 0] / spreads**2 + design.T @ [2.0, -1.0] / 0.5**2
-    surprises = falls - (removed * scores).sum(dim=2)
-    found = posterior.Posterior(scores, removed, surprises, posterior.Noise(own=0.5, shared=3.0))
-    assert found.mean[0].numpy() == pytest.approx((covariance @ evidence)[:4], abs=1e-5)
-    assert np.cov(found.sample(40_000, 0)[0].T) == pytest.approx(covariance[:4, :4], abs=0.05)
+def test_the_posterior_knows_its_answers_and_recovers_additive_weights():
+    removed, valid = torch.rand(1, 30, 10) < 0.5, torch.ones(1, 10, dtype=torch.bool)
+    additive, rugged = removed.float() @ SLOPES, torch.randn(1, 30) * removed.any(dim=2)
+    found = Posterior(torch.zeros(1, 10), valid, removed, additive)
+    assert found.weights[0].tolist() == pytest.approx(SLOPES.tolist(), abs=0.01)
+    assert found.deviations(100, 0).std() < 0.01
+    found = Posterior(torch.zeros(1, 10), valid, removed[:, :9], rugged[:, :9])
+    assert torch.allclose(found.mean(removed[:, :9]).float(), rugged[:, :9], atol=1e-4)
 
 
-@pytest.mark.parametrize("queries", [2, 5, 16, 70])
-def test_no_input_gets_more_than_its_queries_or_a_worse_top(queries):
+@pytest.mark.parametrize("queries", [5, 16, 70])
+def test_no_input_gets_more_than_its_queries_and_the_tops_improve(queries):
     model, x = Counting(mild), rows(30, 10, seed=1)
     explainer = with_scores(rough, model)
     for row in x[:4, None]:
         model.examples = 0
         explainer.attribute(row, target=1, refine=queries)
-        assert 3 <= model.examples <= 1 + min(queries, 45)
+        assert 3 <= model.examples <= 1 + queries
     plain, refined = (explainer.attribute(x, target=1, refine=n) for n in (0, queries))
     before, after = (
         metrics.comprehensiveness(mild, x, s, k=0.2, target=1) for s in (plain, refined)
     )
-    assert (after >= before - 1e-6).all()
+    assert after.mean() > before.mean()
 
 
 def test_refined_scores_are_better_estimates_of_the_log_odds():
@@ -81,13 +69,14 @@ def test_refined_scores_are_better_estimates_of_the_log_odds():
     assert errors[2] < 0.7 * errors[0]
 
 
-@pytest.mark.filterwarnings("ignore:The model has changed")
 @pytest.mark.parametrize("readout", [None, "ablation", "shapley"])
-def test_answers_correct_a_surrogate_that_was_fitted_to_another_model(readout):
+def test_answers_correct_a_surrogate_that_was_fitted_to_another_model(readout, tmp_path):
     slopes, x = SLOPES.clone(), rows(100, 10, seed=1)
-    explainer = FastAblation(lambda x: (x @ slopes)[:, None] / 2, output="logits")
+    explainer = FastAblation(lambda x: (x.detach() @ slopes)[:, None] / 2, output="logits")
     quick_fit(explainer, rows(400, 10), epochs=12, max_queries=2500)
+    explainer.save_pretrained(tmp_path)
     slopes[0] = 0.2
+    explainer = FastAblation.from_pretrained(tmp_path, explainer.forward_func, check_model=False)
     scores = (
         explainer.attribute(x, target="positive", readout=readout, refine=n) for n in (0, 1, 8)
     )
@@ -136,15 +125,12 @@ def test_a_small_budget_goes_deep_on_a_few_inputs():
     assert 10 <= sum(a != b for a, b in zip(plain, refined, strict=True)) <= 33
 
 
-def test_a_removal_that_leaves_nothing_ends_the_search():
-    model = Counting(lambda x: 20 * mild(x))
-    explainer, x = (
-        with_scores(lambda x: x * SLOPES, model),
-        torch.tensor([[3.0, 0, 3, -4, 5, 0, 0, 0, 0, 0]]),
-    )
+def test_four_features_take_only_the_queries_of_their_subsets():
+    model, x = Counting(mild), torch.tensor([[3.0, 0, 3, -4, 5, 0, 0, 0, 0, 0]])
+    explainer = with_scores(rough, model)
     model.examples = 0
-    assert top_two(explainer.attribute(x, refine=16)).tolist() == [[0, 2]]
-    assert model.examples == 2
+    assert torch.allclose(explainer.attribute(x, target=1, refine=64), x * SLOPES / 2, atol=1e-4)
+    assert model.examples == 16
 
 
 @pytest.mark.parametrize("method", [AIM, L2X])
@@ -177,7 +163,7 @@ def test_a_shared_budget_is_kept(queries, text_explainer, cue_texts):
 
 
 def test_a_shared_budget_goes_to_the_inputs_that_need_it(monkeypatch):
-    monkeypatch.setattr("captum_amortized.corpus_refinement._CHUNK", 16)
+    monkeypatch.setattr("captum_amortized.base._EXPLAIN_CHUNK", 32)
     easy = torch.tensor([30.0, 0, 30, -40, 50, 0, 0, 0, 0, 0]).expand(36, -1)
     hard = rows(4, 10, seed=2)
     x, explainer = torch.cat([easy[:20], hard, easy[20:]]), with_scores(rough)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastSHAP
 from tests.helpers import (
     EXPORTED,
     linear,

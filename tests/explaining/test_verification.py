@@ -82,6 +82,10 @@ def test_confidence_is_saved_and_is_only_for_the_predicted_class(fitted, tmp_pat
     assert second.confidence is None
 
 
-def test_a_method_that_always_fails_has_low_confidence():
-    explainer = quick_fit(L2X(lambda x: 9 + x[:, :1] / 9, output="logits"), rows(400), epochs=1)
+def test_a_method_that_always_fails_has_low_confidence_once_enough_inputs_show_it():
+    explainer = L2X(lambda x: 9 + x[:, :1] / 9, output="logits")
+    quick_fit(explainer, rows(400), epochs=1)
+    assert explainer.report.n_examples < 20
+    assert all(x.confidence is None for x in explainer.explain(rows(9, seed=1)))
+    quick_fit(explainer, rows(400), epochs=1, max_queries=3000)
     assert all(0 < x.confidence < 0.1 for x in explainer.explain(rows(9, seed=1)))

@@ -6,19 +6,21 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import captum_amortized
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.errors import FaithfulnessWarning
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.cxplain import CXPlain
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.invase import INVASE
-from captum_amortized.methods.l2x import L2X
-from captum_amortized.methods.meed import MEED
-from captum_amortized.methods.realx import REALX
-from captum_amortized.methods.vibi import VIBI
-from captum_amortized.testing import problems
+from captum_amortized import (
+    AIM,
+    INVASE,
+    L2X,
+    MEED,
+    REALX,
+    VIBI,
+    AmortizedAttribution,
+    CXPlain,
+    Distilled,
+    FaithfulnessWarning,
+    FastAblation,
+    FastSHAP,
+)
+from captum_amortized import testing as problems
 
 METHODS = [AIM, CXPlain, Distilled, FastAblation, FastSHAP, INVASE, L2X, MEED, REALX, VIBI]
 EXPORTED = [

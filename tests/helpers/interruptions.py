@@ -9,7 +9,7 @@ import torch
 
 # Imported once by the server that the processes are forked from, instead of by each of them.
 _SLOW_IMPORTS = [
-    "captum_amortized.cli.rendering",
+    "captum_amortized.cli.rows",
     "torch._dynamo",
     "transformers.pipelines",
     __name__,

@@ -82,6 +82,12 @@ class KindExample:
         return torch.stack(outputs)
 
 
+def outputs_of(model, features, keep=None):
+    """Return ``predict``, with the terms of a per-token model summed."""
+    found = model.predict(features, keep)
+    return found.sum(dim=1) if model.info.is_per_token else found
+
+
 def assert_same_outputs(found, expected):
     found, expected = (x.detach().double().reshape(len(x), -1) for x in (found, expected))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
@@ -108,15 +114,14 @@ def through_files(saved):
     return Saved(settings, safetensors.torch.load(safetensors.torch.save(tensors)))
 
 
-def wrap_accepts_the_model_and_its_own_forward_func(example):
+def the_kind_gets_the_model_and_its_own_forward_func(example):
     model = wrap_model(example.model, example.tokenizer, example.inputs)
     assert model.kind == example.kind.kind
     assert isinstance(model, example.kind)
-    for wrap in (example.kind.wrap, wrap_model):
-        again = wrap(model.forward_func, sample=example.inputs)
-        assert type(again) is type(model)
-        assert again.forward_func is model.forward_func
-    assert example.kind.wrap(object()) is None
+    again = wrap_model(model.forward_func, sample=example.inputs)
+    assert type(again) is type(model)
+    assert again.forward_func is model.forward_func
+    assert not example.kind.accepts(object(), None, None)
 
 
 def rows_by_size_are_all_the_rows(example):
@@ -156,7 +161,7 @@ def encode_names_the_features_and_calls_no_model(example):
         names = example.feature_names(row)
         assert list(encoded.describe(row)["features"]) == names
         assert encoded.features.valid[row].sum() == len(names)
-    assert encoded.truncated.tolist() == [False] * N_CHECKED
+    assert encoded.is_truncated.tolist() == [False] * N_CHECKED
     assert not example.calls
     model.predict(encoded.features)
     assert example.calls
@@ -167,16 +172,15 @@ def keeping_everything_is_the_users_own_call(example):
     features = example.encoded(model).features
     expected = example.expected(features.valid)
     assert not torch.allclose(expected, expected[:1], atol=1e-3), "the example's model is constant"
-    assert_same_outputs(model.predict(features), expected)
-    assert_same_outputs(model.predict(features, features.valid), expected)
-    assert_same_outputs(model.predict_reference(features), expected)
+    assert_same_outputs(outputs_of(model, features), expected)
+    assert_same_outputs(outputs_of(model, features, features.valid), expected)
 
 
 def removal_is_the_removal_done_by_hand(example):
     model = example.bound()
     features = example.encoded(model).features
     for keep in some_masks(features.valid):
-        assert_same_outputs(model.predict(features, keep), example.expected(keep))
+        assert_same_outputs(outputs_of(model, features, keep), example.expected(keep))
     assert_same_features(features, example.encoded(model).features)
 
 
@@ -184,12 +188,12 @@ def a_row_is_independent_of_its_batch(example):
     model = example.bound()
     features = example.encoded(model).features
     keep = some_masks(features.valid)[-1]
-    together = model.predict(features, keep)
+    together = outputs_of(model, features, keep)
     for row in range(N_CHECKED):
         fresh = example.encoded(model, row, row + 1).features
         for alone in (fresh, features.take(torch.tensor([row]))):
             own_keep = keep[row : row + 1, : alone.valid.shape[1]]
-            assert_same_outputs(model.predict(alone, own_keep), together[row : row + 1])
+            assert_same_outputs(outputs_of(model, alone, own_keep), together[row : row + 1])
 
 
 def save_is_json_and_load_gives_the_same_features(example):
@@ -203,7 +207,7 @@ def save_is_json_and_load_gives_the_same_features(example):
     assert_same_features(after.features, before.features)
     assert after.describe(0) == before.describe(0)
     keep = some_masks(after.features.valid)[1]
-    assert_same_outputs(loaded.predict(after.features, keep), example.expected(keep))
+    assert_same_outputs(outputs_of(loaded, after.features, keep), example.expected(keep))
 
 
 def probes_survive_saving_and_are_no_training_input(example):
@@ -269,7 +273,7 @@ def an_explainer_fits_explains_reloads_and_is_compared(example):
 
 
 CHECKS = [
-    wrap_accepts_the_model_and_its_own_forward_func,
+    the_kind_gets_the_model_and_its_own_forward_func,
     rows_by_size_are_all_the_rows,
     encode_names_the_features_and_calls_no_model,
     keeping_everything_is_the_users_own_call,

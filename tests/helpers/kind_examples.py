@@ -10,14 +10,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 from torch import nn
 
-from captum_amortized.models.image.model import ImageModel
-from captum_amortized.models.image.wrapper import ImageClassifier
+from captum_amortized import ImageClassifier, TableModel
+from captum_amortized import testing as problems
+from captum_amortized.models.classifier import ClassifierModel
+from captum_amortized.models.image import ImageModel
 from captum_amortized.models.table.model import TabularModel
-from captum_amortized.models.table.wrapper import TableModel
 from captum_amortized.models.tensor.model import TensorModel
-from captum_amortized.models.text_classification.model import TextClassificationModel
-from captum_amortized.models.text_function.model import TextFunctionModel
-from captum_amortized.testing import problems
+from captum_amortized.models.text_function import FunctionModel
 from tests.helpers import images, labelled_texts, language_models, rows, text_examples
 from tests.helpers.families import tiny
 from tests.helpers.kind_checks import N_INPUTS, KindExample, record_calls, without_words
@@ -119,7 +118,7 @@ def _text_example(inputs, parts):
         return model(**tokenizer(*texts, return_tensors="pt")).logits
 
     return KindExample(
-        kind=TextClassificationModel,
+        kind=ClassifierModel,
         model=model,
         tokenizer=tokenizer,
         inputs=inputs,
@@ -147,7 +146,7 @@ def _text_function_example(tokenizer):
     ).fit(texts, labels)
     calls.clear()
     return KindExample(
-        kind=TextFunctionModel,
+        kind=FunctionModel,
         model=pipeline,
         tokenizer=tokenizer,
         inputs=texts,

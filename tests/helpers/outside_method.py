@@ -1,6 +1,6 @@
 """A method that uses only the package's public hooks."""
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import AmortizedAttribution
 from captum_amortized.sampling import uniform_masks
 from captum_amortized.training import MaskQueries, Phase, Recipe
 

@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from captum_amortized import ImageClassifier, TextClassifier
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers import images, labelled_texts, rows
 from tests.helpers.families import tiny
 

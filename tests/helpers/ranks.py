@@ -11,16 +11,18 @@ from unittest import mock
 import torch
 from captum.attr import FeatureAblation
 
-from captum_amortized.methods.cxplain import CXPlain
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.hardkuma import HardKuma
-from captum_amortized.methods.meed import MEED
-from captum_amortized.methods.rnp import RNP
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.testing import problems
-from captum_amortized.training import budget, fitting
+from captum_amortized import (
+    MEED,
+    RNP,
+    CXPlain,
+    Distilled,
+    FastAblation,
+    FastSHAP,
+    HardKuma,
+    TextClassifier,
+)
+from captum_amortized import testing as problems
+from captum_amortized.training import fitting, plan
 from tests.helpers import Counting, labelled_texts, linear, quick_fit, rows
 
 ALTERNATING = {"epochs": 25, "max_queries": 5000}
@@ -101,7 +103,7 @@ def main(folder, rank):
         refusal(lambda: FastSHAP(linear).fit(rows(5), distributed=True)),
         refusal(lambda: words.explain(["a film", "a plot" if rank else None], distributed=True)),
     ]
-    with mock.patch.object(budget, "TOKEN_BUDGET", 468):
+    with mock.patch.object(plan, "TOKEN_BUDGET", 468):
         wide = CXPlain(lambda x: linear(x[:, :5]))
         fit("costly teacher", wide, rows(60, 300), max_queries=None, epochs=1)
     (folder / f"{rank}.json").write_text(json.dumps(found))

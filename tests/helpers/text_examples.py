@@ -5,10 +5,11 @@ import transformers as hf
 from sklearn.linear_model import LogisticRegression
 
 from captum_amortized import Entity, TextClassifier, TextSimilarity
-from captum_amortized.models.span.model import AnswerModel, EntityModel
-from captum_amortized.models.text_classification.model import TextClassificationModel
-from captum_amortized.models.text_similarity.model import SimilarityModel
-from captum_amortized.models.zero_shot.model import ZeroShotModel
+from captum_amortized.models.classifier import ClassifierModel
+from captum_amortized.models.similarity import SimilarityModel
+from captum_amortized.models.span.entities import EntityModel
+from captum_amortized.models.span.model import AnswerModel
+from captum_amortized.models.zero_shot import ZeroShotModel
 from tests.helpers import labelled_texts, text_models
 from tests.helpers.kind_checks import N_INPUTS, KindExample, record_calls, without_words
 
@@ -49,7 +50,7 @@ def custom_head():
         fields = tokenizer([text], return_tensors="pt")
         return model(fields["input_ids"], fields["attention_mask"])
 
-    return _of_texts(TextClassificationModel, model, model, call, tokenizer)
+    return _of_texts(ClassifierModel, model, model, call, tokenizer)
 
 
 def encoder_with_a_head():
@@ -60,7 +61,7 @@ def encoder_with_a_head():
     def call(text):
         return head.predict_proba(encoder.encode([text]))
 
-    return _of_texts(TextClassificationModel, model, encoder, call)
+    return _of_texts(ClassifierModel, model, encoder, call)
 
 
 def reranker():
@@ -69,9 +70,7 @@ def reranker():
     def call(query, passage):
         return model(**tokenizer([query], [passage], return_tensors="pt")).logits
 
-    return _of_passages(
-        TextClassificationModel, TextClassifier(model, tokenizer, fixed=0), model, call
-    )
+    return _of_passages(ClassifierModel, TextClassifier(model, tokenizer, fixed=0), model, call)
 
 
 def zero_shot():

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from torch import nn
 
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
 from tests.helpers.families import tiny
 
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]

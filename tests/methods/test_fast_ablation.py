@@ -3,14 +3,13 @@
 import pytest
 import torch
 
-from captum_amortized.methods.fast_ablation import FastAblation
+from captum_amortized import FastAblation, TextClassifier
+from captum_amortized import testing as problems
 from captum_amortized.models.registry import wrap_model
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.testing import problems
 from captum_amortized.text.features import batch_features
 from captum_amortized.training.data import Examples
 from tests.helpers import correlation, count_examples, linear, quick_fit, rows
-from tests.helpers.families import tiny
+from tests.helpers.families import own_logits, tiny
 
 
 def test_the_scores_of_a_sum_are_its_terms():
@@ -63,7 +62,7 @@ def test_a_given_target_needs_no_model_call_without_hidden_states(cue_model, cue
 
 def examples_of(classifier, texts):
     labels = torch.arange(len(texts))
-    return Examples(batch_features(classifier.encode(texts)), labels, labels < 0)
+    return Examples(batch_features(classifier.encode(texts)), labels, labels < 0, labels)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "gpt2"])
@@ -72,19 +71,20 @@ def test_a_window_is_a_run_of_its_text_as_the_model_would_read_it(family):
     classifier = TextClassifier(model, tokenizer)
     long = "".join(f" {n}" for n in range(1000, 1090))
     texts = [long, " a short one", *[(long, "and its pair")] * (family != "gpt2")]
-    found = examples_of(classifier, texts).cropped(wrap_model(classifier), count=8)
+    wrapped = wrap_model(classifier)
+    found = examples_of(classifier, texts).cropped(wrapped, count=8)
     assert found.labels.tolist() == [*range(len(texts)), *[0] * (8 - len(texts))]
 
     features, sizes = found.features, found.features.valid.sum(dim=1).tolist()
     assert sizes[1 : len(texts)] == [3, 93][: len(texts) - 1]
-    padding = features.inputs[0][features.args[0] == 0]
-    assert set(padding.tolist()) == set(classifier.encode(["a", long]).input_ids[0, -1:].tolist())
+    logits = wrapped.predict(features).detach()
     assert 12 <= min(sizes[len(texts) :]) < 40
     for row in (found.labels == 0).nonzero()[:, 0].tolist():
         ids = features.inputs[0][row, features.args[0][row].bool()].tolist()
         first = int(tokenizer.decode(ids, skip_special_tokens=True).split()[0])
         text = "".join(f" {n}" for n in range(first, first + sizes[row]))
         expected = batch_features(classifier.encode([text]))
+        assert torch.allclose(logits[row], own_logits(model, tokenizer, [text])[0], atol=1e-4)
         window = features.take(torch.tensor([row]))
         for part in ("inputs", "baselines", "groups"):
             assert torch.equal(getattr(window, part)[0], getattr(expected, part)[0])
@@ -106,17 +106,20 @@ def test_long_texts_are_learned_in_windows_and_evaluated_whole():
 
 @pytest.mark.parametrize("has_own_baselines", [False, True])
 def test_a_budget_of_any_size_is_used(has_own_baselines):
-    baselines = rows(300, seed=1) if has_own_baselines else None
+    """With so many features no mask is repeated, which would cost no query."""
+    baselines = rows(300, 15, seed=1) if has_own_baselines else None
     for budget in range(500, 506):
         options = {"baselines": baselines, "max_queries": budget, "epochs": 3}
-        report = quick_fit(FastAblation(linear), rows(300), **options).report
+        report = quick_fit(
+            FastAblation(lambda x: linear(x[:, ::3])), rows(300, 15), **options
+        ).report
         assert 0.9 * budget < report.queries <= budget
 
 
 def test_with_context_it_is_saved_whole_and_ignores_padding(
     cue_model, cue_texts, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr("captum_amortized.networks.factory._FEWEST_STATES_FOR_CONTEXT", 1)
+    monkeypatch.setattr("captum_amortized.methods.fast_ablation._FEWEST_STATES_FOR_CONTEXT", 1)
     model, tokenizer = cue_model
     explainer = quick_fit(FastAblation(model, tokenizer=tokenizer), cue_texts, epochs=10)
     assert {"context", "saturation"} < set(explainer.networks)
@@ -127,3 +130,36 @@ def test_with_context_it_is_saved_whole_and_ignores_padding(
     assert sum(x.top(1)[0][0] in problems.CUES for x in together[:10]) >= 9
     for text, expected in zip(texts, together, strict=True):
         assert loaded.explain(text)[0].scores == pytest.approx(expected.scores, abs=1e-3)
+
+
+def test_one_gradient_teaches_more_than_its_cost_in_queries():
+    slopes = torch.linspace(-1, 1, 120)
+
+    def error(model):
+        explainer = FastAblation(model, output="regression")
+        quick_fit(explainer, rows(200, 120), epochs=60, max_queries=600)
+        return 1 - correlation(explainer.attribute(x := rows(20, 120, seed=1)), x * slopes)
+
+    assert error(lambda x: x @ slopes) < error(lambda x: (x @ slopes).detach()) / 2
+
+
+def test_real_queries_overrule_a_gradient_that_misses_a_step():
+    def model(x):
+        return 3 * (x[:, 0] > 0.5) + x[:, 1]
+
+    explainer = FastAblation(model, output="regression")
+    quick_fit(explainer, rows(600), epochs=60, max_queries=5000)
+    found = explainer.attribute(torch.full((1, 5), 1.2))[0]
+    assert found.tolist() == pytest.approx([3, 1.2, 0, 0, 0], abs=0.4)
+
+
+def test_a_model_that_refuses_some_gates_is_learned_from_queries():
+    def model(x):
+        if not ((x[:, 0] == 0) | (x[:, 0] == 1)).all():
+            raise ValueError("column 0 must be 0 or 1")
+        return x[:, 0] + 2 * x[:, 1]
+
+    x = rows(300)
+    x[:, 0] = (x[:, 0] > 1.3).float()
+    explainer = quick_fit(FastAblation(model, output="regression"), x, epochs=30, max_queries=2000)
+    assert correlation(explainer.attribute(x[:40])[:, 1], x[:40, 1]) > 0.95

@@ -9,16 +9,10 @@ import torch
 from captum.attr import InputXGradient
 from pytest import approx
 
-from captum_amortized.methods import meed, shortcuts
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.cxplain import CXPlain, bootstrap_counts
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.invase import INVASE
-from captum_amortized.methods.l2x import L2X
-from captum_amortized.methods.meed import MEED
-from captum_amortized.methods.realx import REALX
-from captum_amortized.methods.vibi import VIBI
+from captum_amortized import AIM, INVASE, L2X, MEED, REALX, VIBI, CXPlain, Distilled, FastSHAP
+from captum_amortized.methods import meed
+from captum_amortized.methods.cxplain import bootstrap_counts
+from captum_amortized.methods.losses import mask_neutral_loss
 from captum_amortized.training import OutputSpace
 from tests.helpers import with_fixed_networks
 from tests.helpers.losses import P, cross_entropy, tripled, two_features
@@ -65,7 +59,7 @@ def test_mask_neutral_weights_train_the_approximator_and_not_the_selector():
     from_mask = torch.tensor([[0.8, 0.1, 0.1], [0.5, 0.4, 0.1]]).log().requires_grad_()
     wanted, shares = torch.tensor([[1.0, 0, 0], [0, 0, 1]]), torch.tensor([0.4, 0.3, 0.3])
     mask = torch.zeros(2, 3, requires_grad=True)
-    loss = shortcuts.mask_neutral_loss(guess.add, mask, wanted, lambda *_: (from_mask, shares))
+    loss = mask_neutral_loss(guess.add, mask, wanted, lambda *_: (from_mask, shares))
     # The weights are 0.4 / 0.8 and 0.3 / 0.1.
     imitation = -(0.5 * log(0.5) + 3 * log(0.8)) / 3.5
     assert loss.item() == approx(imitation - (log(0.8) + log(0.1)) / 2)

@@ -4,8 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.fast_ablation import FastAblation
+from captum_amortized import AIM, FastAblation
 from tests.helpers import quick_fit
 
 N_CLASSES = 40

@@ -7,16 +7,8 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.cxplain import CXPlain
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.invase import INVASE
-from captum_amortized.methods.l2x import L2X
-from captum_amortized.methods.meed import MEED
-from captum_amortized.methods.realx import REALX
-from captum_amortized.methods.vibi import VIBI
-from captum_amortized.testing import problems
+from captum_amortized import AIM, INVASE, L2X, MEED, REALX, VIBI, CXPlain, Distilled, FastSHAP
+from captum_amortized import testing as problems
 from tests.helpers import (
     METHODS,
     WEIGHTS,
@@ -259,13 +251,14 @@ def test_the_remedies_keep_attention_off_features_that_say_nothing():
     def model(x, unseen):
         return 3 * (unseen + (x == 1).sum(dim=1) - (x == 2).sum(dim=1))
 
-    def wasted(debias):
+    def wasted(debias, seed=0):
         explainer = L2X(model, k=1, temperature=1.0, debias=debias)
         context = {"baselines": 0, "additional_forward_args": hidden}
-        quick_fit(explainer, ids, epochs=12, max_queries=None, **context)
+        quick_fit(explainer, ids, epochs=12, max_queries=None, seed=seed, **context)
         return explainer.attribute(ids, **context)[:, 3:].sum(dim=1).mean()
 
-    assert max(wasted("pretraining"), wasted("weighting")) < 0.25 < wasted(None)
+    unremedied = (wasted(None) + wasted(None, seed=1)) / 2  # Not every seed finds the code.
+    assert max(wasted("pretraining"), wasted("weighting")) < 0.25 < unremedied
 
 
 def test_aims_scores_are_slopes_of_the_log_odds_among_many_classes():

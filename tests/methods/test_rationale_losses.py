@@ -8,14 +8,16 @@ import pytest
 import torch
 from pytest import approx
 
-from captum_amortized import sampling
-from captum_amortized.methods import adversarial, seat
-from captum_amortized.methods.a2r import A2R, span_scores
-from captum_amortized.methods.hardkuma import HardKuma, Multipliers
-from captum_amortized.methods.rnp import RNP
-from captum_amortized.methods.seat import SEAT
-from captum_amortized.methods.three_player import ThreePlayer
-from captum_amortized.methods.vanilla_attention import VanillaAttention
+from captum_amortized import A2R, RNP, SEAT, HardKuma, ThreePlayer, VanillaAttention, sampling
+from captum_amortized.methods import seat
+from captum_amortized.methods.a2r import span_scores
+from captum_amortized.methods.hardkuma import Multipliers
+from captum_amortized.methods.losses import (
+    EPSILONS,
+    adversarial_loss,
+    along_directions,
+    worst_within,
+)
 from captum_amortized.text.features import batch_features
 from captum_amortized.training import Batch
 from tests.helpers import linear, own_fit, quick_fit, rows, with_fixed_networks
@@ -157,7 +159,7 @@ def test_projected_ascent_reaches_each_examples_own_corner():
         torch.tensor([[1.0, -2, 3], [-1, 1, 1]]),
         torch.tensor([0.5, 0.5, 0]).expand(2, 3),
     )
-    found = adversarial.worst_within(radius, 10, lambda delta: (delta * slopes).sum(dim=1))
+    found = worst_within(radius, 10, lambda delta: (delta * slopes).sum(dim=1))
     assert found.flatten().tolist() == approx([0.5, -0.5, 0, -0.5, 0.5, 0])
 
 
@@ -189,11 +191,11 @@ def test_seats_d2_as_a_cross_entropy():
 
 def test_the_iat_step_mixes_the_directions_by_their_slopes():
     directions = torch.tensor([[[[1.0, 0, 0], [0, 1, 0]]]])
-    step = adversarial.along_directions(torch.tensor([[[3.0, -4, 100]]]), directions)
+    step = along_directions(torch.tensor([[[3.0, -4, 100]]]), directions)
     assert step.flatten().tolist() == approx([0.6, -0.8, 0])
 
 
-@pytest.mark.parametrize("kind", adversarial.EPSILONS)
+@pytest.mark.parametrize("kind", EPSILONS)
 def test_a_small_adversarial_step_raises_the_loss_as_the_gradient_says(kind):
     explainer = own_fit(VanillaAttention(None, adversarial=kind, width=8), epochs=3)
     classifier = explainer.networks["vanilla"].double()
@@ -209,7 +211,7 @@ def test_a_small_adversarial_step_raises_the_loss_as_the_gradient_says(kind):
         start, unit = classifier.score(states), 1
         clean = classifier.decode(batch, states, start.softmax(dim=1))[0, 0]
     steepest = 1e-5 * unit * torch.autograd.grad(clean, start)[0].norm().item()
-    _, _, perturbed = adversarial.adversarial_loss(kind, 1e-5, classifier, batch, lambda x: x[:, 0])
+    _, _, perturbed = adversarial_loss(kind, 1e-5, classifier, batch, lambda x: x[:, 0])
     gain = (perturbed - clean).item()
     if kind == "attention-iat":  # By the paper's formula, with a direction for each score.
         slope = torch.autograd.grad(classifier.decode(batch, states, start.softmax(1))[0, 0], start)

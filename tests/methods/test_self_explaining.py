@@ -8,18 +8,20 @@ import torch
 from captum.attr import FeatureAblation
 from torch.testing import assert_close
 
-from captum_amortized import metrics
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.errors import NotFittedError
-from captum_amortized.methods.a2r import A2R
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.hardkuma import HardKuma
-from captum_amortized.methods.rnp import RNP
-from captum_amortized.methods.seat import SEAT
-from captum_amortized.methods.three_player import ThreePlayer
-from captum_amortized.methods.vanilla_attention import VanillaAttention
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.testing import problems
+from captum_amortized import (
+    A2R,
+    RNP,
+    SEAT,
+    AmortizedAttribution,
+    FastSHAP,
+    HardKuma,
+    NotFittedError,
+    TextClassifier,
+    ThreePlayer,
+    VanillaAttention,
+    metrics,
+)
+from captum_amortized import testing as problems
 from captum_amortized.text.features import batch_features
 from captum_amortized.training import Batch
 from tests.helpers import Counting, context_of, labelled_texts, linear, own_fit, quick_fit, rows

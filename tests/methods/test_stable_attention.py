@@ -6,11 +6,9 @@ from pytest import approx
 from scipy.spatial.distance import jensenshannon
 from torch.testing import assert_close
 
+from captum_amortized import SEAT, FastSHAP, VanillaAttention
+from captum_amortized import testing as problems
 from captum_amortized.diagnostics import stability
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.seat import SEAT
-from captum_amortized.methods.vanilla_attention import VanillaAttention
-from captum_amortized.testing import problems
 from tests.helpers import images, labelled_texts, linear, own_fit, quick_fit, rows
 from tests.helpers.interruptions import after_updates, press_ctrl_c
 

@@ -12,9 +12,8 @@ from captum.metrics import infidelity, sensitivity_max
 from pytest import approx
 from torch.testing import assert_close
 
-from captum_amortized import metrics
+from captum_amortized import TextClassifier, metrics
 from captum_amortized.metrics import adversarial_sensitivity
-from captum_amortized.models.text_classification.wrapper import TextClassifier
 from tests.helpers import WEIGHTS, Counting, context_of, linear, rows
 
 TEXTS = [

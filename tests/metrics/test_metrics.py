@@ -5,8 +5,8 @@ import torch
 from captum.attr import InputXGradient
 from torch.testing import assert_close
 
+from captum_amortized import TextClassifier
 from captum_amortized.metrics import comprehensiveness, post_hoc_accuracy, sufficiency
-from captum_amortized.models.text_classification.wrapper import TextClassifier
 from tests.helpers import context_of, linear, rows
 from tests.helpers.families import own_logits, tiny
 

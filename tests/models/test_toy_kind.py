@@ -12,7 +12,7 @@ from captum.attr import FeatureAblation
 from captum_amortized import AmortizedAttribution, FastAblation, FastSHAP, compare, metrics
 from captum_amortized.models import registry
 from tests.helpers.kind_checks import CHECKS, KindExample
-from tests.models.toy_kind import DnaModel, DnaScorer, MinimalDnaModel, random_dna
+from tests.models.toy_kind import DnaModel, DnaScorer, random_dna
 
 LENGTH, PLANTED = 18, "ATG"
 
@@ -37,7 +37,7 @@ def planted(count, seed):
     return strings, places
 
 
-def dna_example(kind=DnaModel):
+def dna_example():
     inputs, calls = random_dna(30, LENGTH, seed=0), []
 
     def outputs_without(row, removed):
@@ -45,25 +45,19 @@ def dna_example(kind=DnaModel):
         return score(["".join("NN" if place in removed else x for place, x in parts)])
 
     return KindExample(
-        kind=kind,
+        kind=DnaModel,
         model=DnaScorer(lambda x: calls.append(1) or score(x), LENGTH, codon_length=2),
         inputs=inputs,
         feature_names=lambda row: codons(inputs[row], 2),
         outputs_without=outputs_without,
         calls=calls,
-        has_probes=kind is DnaModel,
-        reads_tensors=kind is DnaModel,
     )
 
 
-def minimal_dna_example():
-    return dna_example(MinimalDnaModel)
-
-
 def basket_example():
-    """Return the guide's own kind, on baskets of different sizes."""
+    """Return the guide's own kind, which has no optional hook."""
     guide = (Path(__file__).parents[2] / "docs" / "adding_a_kind.md").read_text(encoding="utf-8")
-    blocks, names = re.findall(r"```python\n(.*?)```", guide.split("## 4.")[0], re.DOTALL), {}
+    blocks, names = re.findall(r"```python\n(.*?)```", guide.split("## 2.")[0], re.DOTALL), {}
     exec("\n".join(blocks), names)
     inputs, calls = [random.Random(i).sample(range(12), 2 + i % 5) for i in range(30)], []
 
@@ -81,11 +75,12 @@ def basket_example():
         outputs_without=outputs_without,
         calls=calls,
         has_probes=False,
+        reads_tensors=False,
     )
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("make_example", [dna_example, minimal_dna_example, basket_example])
+@pytest.mark.parametrize("make_example", [dna_example, basket_example])
 def test_the_contract(make_example, check, monkeypatch):
     example = make_example()
     monkeypatch.setattr(registry, "KINDS", [example.kind, *registry.KINDS])
@@ -144,7 +139,6 @@ def test_compare_agrees_with_feature_ablation(explainer):
 def test_loading_restores_the_settings_and_checks_the_model(explainer, tmp_path):
     explainer.save_pretrained(tmp_path)
     loaded = AmortizedAttribution.from_pretrained(tmp_path, score)
-    assert loaded.forward_func.settings == {"length": LENGTH, "codon_length": 3}
     assert loaded.explain(STRINGS) == explainer.explain(STRINGS)
     with pytest.raises(ValueError, match="check_model"):
         AmortizedAttribution.from_pretrained(tmp_path, lambda x: [y[::-1] for y in score(x)])
@@ -154,8 +148,17 @@ def test_loading_restores_the_settings_and_checks_the_model(explainer, tmp_path)
 
 @pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
 def test_loading_says_that_a_kind_has_no_probes(monkeypatch, tmp_path):
-    monkeypatch.setattr(registry, "KINDS", [MinimalDnaModel, *registry.KINDS])
-    explainer = FastAblation(DnaScorer(score, LENGTH))
-    explainer.fit(STRINGS, epochs=1, max_queries=200, show_progress=False).save_pretrained(tmp_path)
+    example = basket_example()
+    monkeypatch.setattr(registry, "KINDS", [example.kind, *registry.KINDS])
+    explainer = FastAblation(example.model)
+    explainer.fit(example.inputs, epochs=1, max_queries=200, show_progress=False)
+    explainer.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"no probes.*check_model=False"):
-        AmortizedAttribution.from_pretrained(tmp_path, score)
+        AmortizedAttribution.from_pretrained(tmp_path, example.model)
+
+
+def test_a_bad_input_is_named_by_its_row_and_captums_arguments_are_refused(explainer):
+    with pytest.raises(ValueError, match=r"18 bases; got 'ATG'. See row 1 "):
+        explainer.explain([STRINGS[0], "ATG"])
+    with pytest.raises(ValueError, match="baselines does not apply"):
+        explainer.explain(STRINGS, baselines=0)

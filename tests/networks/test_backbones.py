@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastAblation, FastSHAP
 from captum_amortized.networks.pooling import Pooling
 from tests.helpers import Counting, linear, quick_fit, rows
 

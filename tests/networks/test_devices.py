@@ -7,10 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.l2x import L2X
+from captum_amortized import AIM, L2X, FastAblation, FastSHAP
 from captum_amortized.networks.sequences import FrozenVectors
 from tests.helpers import context_of, correlation, quick_fit, rows
 

@@ -7,14 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from captum_amortized.methods.a2r import A2R
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.hardkuma import HardKuma
-from captum_amortized.methods.rnp import RNP
-from captum_amortized.methods.seat import SEAT
-from captum_amortized.methods.three_player import ThreePlayer
+from captum_amortized import A2R, RNP, SEAT, FastSHAP, HardKuma, ThreePlayer
 from captum_amortized.networks import MaskedPredictor
-from captum_amortized.networks.windows import Windows
+from captum_amortized.networks.encoders import Windows
 from captum_amortized.text.features import batch_features
 from captum_amortized.training import Batch, cache
 from tests.helpers import families, labelled_texts, own_fit, quick_fit, rows

@@ -5,9 +5,7 @@ import signal
 
 import pytest
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.l2x import L2X
+from captum_amortized import L2X, AmortizedAttribution, FastSHAP
 from tests.helpers import (
     linear,
     quick_fit,

@@ -9,12 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.errors import NotFittedError
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.l2x import L2X
-from captum_amortized.models.text_classification.wrapper import TextClassifier
+from captum_amortized import (
+    AIM,
+    L2X,
+    AmortizedAttribution,
+    FastSHAP,
+    NotFittedError,
+    TextClassifier,
+)
 from captum_amortized.persistence.folder import read_folder, write_folder
 from tests.helpers import linear, quick_fit, rows
 from tests.helpers.families import TEXTS, tiny
@@ -40,7 +42,7 @@ def test_the_saved_form(folder):
     card, weights, settings = sorted(path.name for path in folder.iterdir())
     assert (card, settings) == ("README.md", "explainer.json")
     assert re.fullmatch(r"explainer-\w+\.safetensors", weights)
-    assert json.loads((folder / settings).read_text())["format_version"] == 1
+    assert json.loads((folder / settings).read_text())["format_version"] == 3
     assert "comprehensiveness" in (folder / card).read_text()
 
 
@@ -77,7 +79,9 @@ def test_a_text_explainer_remembers_its_rule(backbone, cue_model, cue_texts, tmp
         cue_texts[:9]
     )
     with pytest.raises(ValueError, match="fitted with granularity='token'"):
-        load(tmp_path, TextClassifier(model, tokenizer))
+        load(tmp_path, TextClassifier(model, tokenizer, "word", "mask", 8))
+    with pytest.raises(ValueError, match="fitted with removal='mask'"):
+        load(tmp_path, TextClassifier(model, tokenizer, "token", "delete", 8))
     with pytest.raises(TypeError, match="Hugging Face"):
         load(tmp_path, linear)
 
@@ -177,7 +181,7 @@ def test_a_users_class_and_backbone_are_handed_over_never_imported(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda s: s.update(format_version=3), "format version 3, which is newer.*Upgrade"),
+        (lambda s: s.update(format_version=4), "format version 4, which is newer.*Upgrade"),
         (lambda s: s.update(format="other"), "not written by captum_amortized"),
         (lambda s: s.update(weights="../secret.safetensors"), "damaged"),
         (
@@ -197,14 +201,14 @@ def test_edited_settings_are_refused(folder, change, message):
     [
         (lambda s: s.update(method="antigravity.fly"), "holds a antigravity.fly"),
         (lambda s: s.pop("blueprint"), "damaged.*blueprint"),
-        (lambda s: s["schema"].pop("shapes"), "damaged.*shapes"),
+        (lambda s: s["schema"]["bound"].pop("shapes"), "damaged.*shapes"),
     ],
 )
 def test_forged_settings_with_right_checksums_are_refused(folder, change, message):
     settings, tensors = read_folder(folder)
     del settings["weights"]
     change(settings)
-    write_folder(folder, settings, tensors, "", version=1)
+    write_folder(folder, settings, tensors, "")
     with pytest.raises(ValueError, match=message):
         load(folder, linear)
     assert "antigravity" not in sys.modules

@@ -8,14 +8,14 @@ import huggingface_hub
 import pytest
 import torch
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import AmortizedAttribution
 from captum_amortized.persistence import folder as folders
 from captum_amortized.persistence.folder import read_folder, write_folder
 from tests.helpers import linear, rows
 
 
 def save_number(folder, number):
-    write_folder(folder, {"number": number}, {"number": torch.tensor(number)}, "A card.", version=1)
+    write_folder(folder, {"number": number}, {"number": torch.tensor(number)}, "A card.")
 
 
 def save_and_load_repeatedly(folder, number):

@@ -7,9 +7,7 @@ import pytest
 import torch
 from pytest import approx
 
-from captum_amortized.errors import FaithfulnessWarning
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.report.report import Report
+from captum_amortized import FaithfulnessWarning, FastSHAP, Report
 from tests.helpers import Counting, linear, quick_fit, rows
 from tests.helpers.outside_method import LocalRegression
 

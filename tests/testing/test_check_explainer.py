@@ -4,9 +4,7 @@ import pytest
 import torch
 from captum.attr import InputXGradient
 
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.l2x import L2X
-from captum_amortized.methods.meed import MEED
+from captum_amortized import AIM, L2X, MEED
 from captum_amortized.networks import MaskedPredictor
 from captum_amortized.testing import check_explainer
 from tests.helpers import EXPORTED

@@ -4,6 +4,7 @@ import copy
 import random
 
 import pytest
+from tokenizers import Tokenizer
 
 from captum_amortized import TextClassifier
 from tests.helpers.families import TEXTS, tiny
@@ -33,27 +34,27 @@ def test_the_tokens_are_those_of_the_whole_text(family, side):
         } <= ends
 
 
-class _Recording:
-    def __init__(self, backend):
-        self.backend, self.n_characters = backend, 0
+def record_characters(monkeypatch):
+    """Return a list that receives the size of whatever any fast tokenizer is given."""
+    sizes = []
 
-    def __getattr__(self, name):
-        def call(*texts, **options):
-            self.n_characters += len(str(texts))
-            return getattr(self.backend, name)(*texts, **options)
+    def recording(encode):
+        return lambda self, *x, **options: sizes.append(len(str(x))) or encode(self, *x, **options)
 
-        return call
+    for name in ("encode", "encode_batch", "encode_batch_fast"):
+        monkeypatch.setattr(Tokenizer, name, recording(getattr(Tokenizer, name)))
+    return sizes
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("unit", [".", "a film "])
-def test_little_of_a_huge_text_reaches_the_tokenizer(unit, side):
+def test_little_of_a_huge_text_reaches_the_tokenizer(unit, side, monkeypatch):
     model, tokenizer = tiny("bert")
     tokenizer = copy.deepcopy(tokenizer)
     tokenizer.truncation_side = side
     classifier, text = TextClassifier(model, tokenizer), unit * (9_999_999 // len(unit))
-    classifier._encoder._backend = backend = _Recording(classifier._encoder._backend)
+    sizes = record_characters(monkeypatch)
     batch = classifier.encode([text, (text, text)])
     assert batch.attention_mask.sum(dim=1).tolist() == [66, 66]
-    assert backend.n_characters < 20_000
+    assert 0 < sum(sizes) < 20_000
     assert (batch.offsets[0][0][0] == 0) == (side == "right")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastSHAP
 from tests.helpers import quick_fit
 
 
@@ -19,6 +19,7 @@ from tests.helpers import quick_fit
         np.array,
         pd.Series,
         lambda texts: pd.DataFrame({"text": texts}),
+        lambda texts: datasets.Dataset.from_dict({"text": texts}),
         lambda texts: datasets.Dataset.from_dict({"text": texts})["text"],
         lambda texts: [(text, 1) for text in texts],
         lambda texts: DataLoader(texts, batch_size=2),
@@ -38,8 +39,11 @@ def test_pairs_from_a_frame_or_a_loader(text_explainer):
     pairs = [("a lovely film", "the plot"), ("awful", "a story"), ("the cast", "superb")]
     expected = text_explainer.explain(pairs)
     assert expected[0].segments == (0, 0, 0, 1, 1)
-    assert text_explainer.explain(pd.DataFrame(pairs)) == expected
     assert text_explainer.explain(DataLoader(pairs, batch_size=2)) == expected
+    with pytest.raises(ValueError, match=r"unclear which of the columns \[0, 1\] hold the text"):
+        text_explainer.explain(pd.DataFrame(pairs))  # It was fitted on single texts.
+    of_pairs = quick_fit(FastSHAP(text_explainer.forward_func), pairs * 3, epochs=1)
+    assert of_pairs.explain(pd.DataFrame(pairs)) == of_pairs.explain(pairs)
 
 
 @pytest.mark.parametrize(
@@ -47,12 +51,12 @@ def test_pairs_from_a_frame_or_a_loader(text_explainer):
     [
         ([], {}, ValueError, "inputs is empty"),
         (["", " "] * 5, {}, ValueError, "all empty"),
-        (["fine", None], {}, TypeError, "Input 1 must be a string"),
-        (pd.Series(["fine", np.nan]), {}, TypeError, "Input 1 must be a string.*nan"),
-        (["bad \ud800"], {}, ValueError, "Input 0 is not valid Unicode"),
-        (datasets.Dataset.from_dict({"text": ["a"]}), {}, TypeError, "its text column"),
-        (torch.ones(3, 4, dtype=torch.long), {}, TypeError, "reads strings"),
-        (["fine"] * 5, {"baselines": 0}, ValueError, "does not apply to plain texts"),
+        (["fine", None], {}, TypeError, "must be a string.*None. See row 1 "),
+        (pd.Series(["fine", np.nan]), {}, TypeError, "must be a string.*nan. See row 1 "),
+        (["bad \ud800"], {}, ValueError, "not valid Unicode.*See row 0 "),
+        ([dict.fromkeys("abc", "fine")], {}, ValueError, "unclear which of the columns"),
+        (torch.ones(3, 4, dtype=torch.long), {}, TypeError, "such as strings; got Tensor"),
+        (["fine"] * 5, {"baselines": 0}, ValueError, "baselines does not apply"),
     ],
 )
 def test_bad_texts(cue_model, inputs, options, error, message):

@@ -1,14 +1,11 @@
 """Links and typed separators follow one rule on every route, and old saves keep theirs."""
 
-import json
-
 import pytest
 import torch
 
 from captum_amortized import AmortizedAttribution, FastSHAP, TextClassifier
 from captum_amortized.text.spans import word_spans
 from tests.compatibility import models
-from tests.compatibility.checkpoints import CHECKPOINTS
 from tests.compatibility.specimens import extract
 from tests.helpers import context_of, quick_fit
 from tests.helpers.families import TEXTS, tiny
@@ -65,14 +62,4 @@ def test_a_released_save_keeps_its_words(tmp_path):
         explainer = AmortizedAttribution.from_pretrained(folder, classifier)
         assert explainer.explain("#film [SEP] a")[0].features == ("#", "film", "[SEP]", "a")
         explainer.save_pretrained(folder)
-        assert json.loads((folder / "explainer.json").read_text())["format_version"] == 1
     assert classifier.encode(["#film [SEP] a"]).features(0) == ("#film", "a")
-
-
-def test_a_released_checkpoint_keeps_its_words(tmp_path):
-    released, _ = extract("checkpoint-text", tmp_path)
-    for folder, words in ((released, ("#", "film")), (tmp_path / "new", ("#film",))):
-        method, model, texts = CHECKPOINTS["checkpoint-text"]
-        explainer = models.short_fit(method(**model()), texts, checkpoint_dir=folder)
-        assert explainer.explain("#film")[0].features == words
-        assert explainer.forward_func.encode(["#film"]).features(0) == words

@@ -2,9 +2,7 @@ import random
 
 import pytest
 
-from captum_amortized.display.explanation import Explanation
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.models.text_classification.wrapper import TextClassifier
+from captum_amortized import Explanation, FastAblation, TextClassifier
 from tests.helpers import quick_fit
 from tests.helpers.families import tiny
 

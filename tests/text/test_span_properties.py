@@ -26,6 +26,7 @@ PIECES = [
 ]
 TEXTS = st.lists(st.sampled_from(PIECES) | st.characters(codec="utf-8"), max_size=20).map("".join)
 WORDS = st.lists(st.text("abcXYZ019éß", min_size=1, max_size=9), min_size=1, max_size=5)
+FORMS = st.sampled_from(["Then {} too.", "Then {} too!", "Then {} too?!", 'He said "{} too."'])
 FAMILIES = ["bert", "roberta", "llama"]
 
 
@@ -64,9 +65,9 @@ def test_words_are_found_where_they_were_put(words, data):
     assert word_spans(text) == spans
 
 
-@given(st.lists(st.tuples(WORDS, st.sampled_from([".", "!", "?!", '."', "…"]))), st.data())
+@given(st.lists(st.tuples(WORDS, FORMS)), st.data())
 def test_sentences_are_found_where_they_were_put(sentences, data):
-    parts = [f"{' '.join(words)} too{end}" for words, end in sentences]
+    parts = [form.format(" ".join(words)) for words, form in sentences]
     text, spans = joined(data, parts, [" ", "  ", "\n", " \r\n\r\n"])
     assert sentence_spans(text) == spans
 

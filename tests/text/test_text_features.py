@@ -5,9 +5,7 @@ from importlib.resources import files
 import pytest
 import torch
 
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.seat import SEAT
-from captum_amortized.models.text_classification.wrapper import TextClassifier
+from captum_amortized import SEAT, FastSHAP, TextClassifier
 from tests.helpers import context_of, quick_fit
 from tests.helpers.families import FAMILIES, TEXTS, tiny
 
@@ -42,9 +40,9 @@ def test_scripts_without_spaces_fall_back_to_tokens(family, text):
 
 
 def test_other_granularities():
-    text = "Dr. No was unwatchable. Really?! Yes\nthe end"
+    text = "Dr. Smith was unwatchable. Really?! Yes\nthe end"
     assert features("bert", text, granularity="sentence") == (
-        "Dr. No was unwatchable.",
+        "Dr. Smith was unwatchable.",
         "Really?!",
         "Yes",
         "the end",

@@ -9,10 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.methods.meed import MEED
-from captum_amortized.testing import problems
+from captum_amortized import MEED, AmortizedAttribution, FastSHAP
+from captum_amortized import testing as problems
 from tests.helpers import WEIGHTS, correlation, linear, quick_fit, ranks, rows
 
 FITS = [
@@ -98,7 +96,7 @@ def test_every_process_refuses_what_cannot_be_shared(found):
         "and targets",
         "baselines",
         "2 in this process",
-        "Input 1 must be",
+        "See row 1 of the inputs",
     ]
     for own in found:
         assert all(cause in text for cause, text in zip(causes, own["refusals"], strict=True))

@@ -6,10 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from captum_amortized.errors import FaithfulnessWarning, NotFittedError
-from captum_amortized.methods.aim import AIM
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.training import MaskQueries, Phase, Recipe, budget
+from captum_amortized import AIM, FaithfulnessWarning, FastSHAP, NotFittedError
+from captum_amortized.training import MaskQueries, Phase, Recipe, plan
 from tests.helpers import (
     METHODS,
     Counting,
@@ -34,7 +32,7 @@ def test_max_queries_is_kept_and_reported(method, max_queries, own_baselines):
 
 
 def test_the_default_budget_follows_from_the_tokens(cue_model, cue_texts, monkeypatch):
-    monkeypatch.setattr(budget, "TOKEN_BUDGET", 8000)
+    monkeypatch.setattr(plan, "TOKEN_BUDGET", 8000)
     model, tokenizer = cue_model
     tokens = []
     model.register_forward_pre_hook(
@@ -46,7 +44,7 @@ def test_the_default_budget_follows_from_the_tokens(cue_model, cue_texts, monkey
 
 
 def test_the_cache_is_bounded(cue_model, cue_texts, monkeypatch):
-    monkeypatch.setattr(budget, "CACHE_BYTES", 100_000)
+    monkeypatch.setattr(plan, "CACHE_BYTES", 100_000)
     explainer = quick_fit(
         FastSHAP(cue_model[0], tokenizer=cue_model[1]), cue_texts, max_queries=9000
     )

@@ -7,11 +7,7 @@ import pytest
 import torch
 from transformers import pipeline
 
-from captum_amortized.base import AmortizedAttribution
-from captum_amortized.errors import FaithfulnessWarning
-from captum_amortized.methods.a2r import A2R
-from captum_amortized.methods.fast_ablation import FastAblation
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import A2R, AmortizedAttribution, FaithfulnessWarning, FastAblation, FastSHAP
 from tests.helpers import (
     EXPORTED,
     WEIGHTS,

@@ -25,7 +25,8 @@ class Machine:
 
     def __call__(self, x):
         self.queries += len(x)
-        self.seconds += len(x) * self.per_query * self.slowdown(self.seconds)
+        passes = len(x) * (1 + x.requires_grad)  # A backward pass takes as long again.
+        self.seconds += passes * self.per_query * self.slowdown(self.seconds)
         return x @ WEIGHTS
 
     def update(self, *_):
@@ -80,9 +81,9 @@ def test_a_classifier_without_a_model_keeps_to_the_time(machine):
 
 
 def test_max_queries_also_holds_and_ample_time_cuts_nothing(machine):
-    machine.fit(max_queries=1000, epochs=3)
+    machine.fit(max_queries=1000, epochs=3, batch_size=8)
     n_updates = machine.updates
-    machine.fit(max_queries=1000, epochs=3, max_seconds=3600)
+    machine.fit(max_queries=1000, epochs=3, batch_size=8, max_seconds=3600)
     assert 900 < machine.queries <= 1000
     assert machine.updates >= 0.8 * n_updates
 

@@ -1,16 +1,21 @@
 """Training queries may take a faster numeric path. Nothing else does."""
 
 import copy
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
+from captum.attr import InputXGradient
 from torch import nn
 
 from captum_amortized import FastAblation, FastSHAP
+from captum_amortized.core.batch import Batch
 from captum_amortized.core.modules import calling
 from captum_amortized.core.precision import current_path, faster_paths, numeric_path
-from captum_amortized.training import path_choice
+from captum_amortized.gates import gate_gradients
+from captum_amortized.training import plan
+from captum_amortized.training.teachers import Teacher
 from tests.helpers import WEIGHTS, quick_fit, rows, same_weights
 
 needs_onednn = pytest.mark.skipif(not faster_paths(torch.device("cpu")), reason="needs oneDNN")
@@ -39,11 +44,11 @@ class Timed(nn.Module):
 
 @pytest.fixture
 def fit(monkeypatch):
-    monkeypatch.setattr(path_choice, "_FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(path_choice, "faster_paths", lambda _: ["bfloat16", "onednn"])
+    monkeypatch.setattr(plan, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(plan, "faster_paths", lambda _: ["bfloat16", "onednn"])
 
     def run(model, method=FastSHAP, output=None, **options):
-        monkeypatch.setattr(path_choice.time, "process_time", model.clock)
+        monkeypatch.setattr(time, "process_time", model.clock)
         return quick_fit(method(model, output=output), rows(200), max_queries=1500, **options)
 
     return run
@@ -121,7 +126,13 @@ def test_onednn_gives_the_same_products(shape, has_bias):
         assert torch.allclose(F.linear(x, layer.weight.T.clone().T, layer.bias), exact, atol=1e-5)
 
 
-def test_gradients_are_taken_through_the_model_as_given():
-    layer = nn.Linear(5, 3)
-    with numeric_path("bfloat16"), calling([layer]):
-        assert layer(rows(2)).dtype == torch.float32
+def test_a_captum_teachers_gradients_are_taken_through_the_model_as_given():
+    model, dtypes = nn.Linear(5, 3), []
+    explainer = quick_fit(FastAblation(model), rows(20))
+    runner = explainer._fitted().runner
+    batch = Batch(runner.encode(runner.model.all_rows(rows(2))).features, runner, ())
+    model.register_forward_hook(lambda _module, _inputs, found: dtypes.append(found.dtype))
+    with numeric_path("bfloat16"):
+        Teacher("teacher", InputXGradient, None)(batch, torch.zeros(2).long())
+        gate_gradients(runner, batch.features, torch.zeros(2).long())
+    assert dtypes == [torch.float32, torch.bfloat16]

@@ -1,15 +1,13 @@
 """Copies of an input stay on one side of every split."""
 
-import sqlite3
-from contextlib import closing
 from itertools import combinations
 
 import pandas
 import pytest
 import torch
 
-from captum_amortized import RNP, FastAblation, FastSHAP
-from captum_amortized.training import fitting, supervised
+from captum_amortized import RNP, FastAblation, FastSHAP, self_explaining
+from captum_amortized.training import fitting
 from tests.helpers import labelled_texts, linear, quick_fit, rows
 from tests.helpers.plain_models import MODELS
 
@@ -29,7 +27,7 @@ def splits(monkeypatch):
 
         return record
 
-    for module in (fitting, supervised):
+    for module in (fitting, self_explaining):
         monkeypatch.setattr(module, "_split", recording(module._split))
     return found
 
@@ -74,13 +72,3 @@ def test_few_distinct_inputs_still_fill_every_split(counts, splits):
 def test_inputs_that_are_all_equal_can_still_be_fitted():
     explainer = quick_fit(FastSHAP(linear, output="logits"), torch.ones(20, 5), epochs=1)
     assert explainer.report.n_examples == 2
-
-
-def test_a_checkpoint_of_the_first_release_keeps_its_split(splits, tmp_path):
-    with closing(sqlite3.connect(tmp_path / "answers-0.sqlite")) as database:
-        database.execute("CREATE TABLE answers (question TEXT PRIMARY KEY, answer BLOB)")
-    quick_fit(FastSHAP(linear), repeated(rows(40)), checkpoint_dir=tmp_path)
-    assert shared(splits)
-    for _ in range(2):
-        quick_fit(FastSHAP(linear), repeated(rows(40)), checkpoint_dir=tmp_path / "new")
-        assert not shared(splits)

@@ -9,16 +9,12 @@ from captum import attr
 from torch import nn
 from torch.testing import assert_close
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import MEED, AmortizedAttribution, CXPlain, Distilled, TextClassifier
 from captum_amortized.core.arguments import CaptumArgs
 from captum_amortized.core.batch import Batch
 from captum_amortized.core.runner import QueryRunner
-from captum_amortized.methods.cxplain import CXPlain
-from captum_amortized.methods.distilled import Distilled
-from captum_amortized.methods.meed import MEED
 from captum_amortized.models.registry import wrap_model
-from captum_amortized.models.text_classification.wrapper import TextClassifier
-from captum_amortized.training import OutputSpace, budget
+from captum_amortized.training import OutputSpace, plan
 from captum_amortized.training.teachers import Teacher
 from tests.helpers import WEIGHTS, Counting, context_of, linear, quick_fit, rows
 
@@ -30,7 +26,7 @@ def batch_of(model, inputs, shape, baselines=None, additional_forward_args=None,
     features = wrapped.from_captum(
         (inputs,), CaptumArgs(baselines, feature_mask, additional_forward_args)
     )
-    return Batch(features, QueryRunner(wrapped, OutputSpace("logits", shape)), ())
+    return Batch(features, QueryRunner(wrapped, outputs=OutputSpace("logits", shape)), ())
 
 
 def one_logit():
@@ -224,6 +220,6 @@ def test_sizes_of_gradients_are_not_negated_for_the_negative_class():
 
 
 def test_a_teacher_that_costs_more_than_the_default_budget_is_refused(monkeypatch):
-    monkeypatch.setattr(budget, "TOKEN_BUDGET", 200)
+    monkeypatch.setattr(plan, "TOKEN_BUDGET", 200)
     with pytest.raises(ValueError, match="over 200 queries for one example.*group the features"):
         CXPlain(lambda x: x[:, :2] * 5).fit(rows(20, 300), show_progress=False)

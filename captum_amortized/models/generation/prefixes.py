@@ -1,4 +1,4 @@
-"""Running sequences that begin alike, so that a shared prefix is computed once."""
+"""Planning the calls of a decoder so that sequences which begin alike share that work."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 _CALL_COST = 1 / 32
 # A cache needs an explicit attention mask, which is slower. It must save this share of a call.
 _SMALLEST_SAVING = 1 / 16
+# That mask has a row for each new token, so with more than these it would take too much memory.
+_MOST_MASKED = 4096
 
 
 class Call(NamedTuple):
@@ -52,7 +54,8 @@ def plan_calls(
             if max(shared[i][j] for j in rows) - known[i] <= slack:
                 rows.append(i)
         longest = max(lengths[i] for i in rows)
-        n_new = longest if longest - n_new < _SMALLEST_SAVING * longest else n_new
+        if longest - n_new < _SMALLEST_SAVING * longest or n_new > _MOST_MASKED:
+            n_new = longest
         n_cached = [max(lengths[i] - n_new, 0) for i in rows]
         calls.append(Call(rows, n_new, [donors[i] for i in rows], n_cached))
         pending = [i for i in pending if i not in rows]

@@ -1,7 +1,10 @@
 """Any function of tensors as an explained model."""
 
+import base64
 import copy
-from collections.abc import Hashable, Iterator, Sequence
+import io
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
@@ -9,33 +12,60 @@ from math import prod
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from captum_amortized.core.arguments import CaptumArgs, format_args, format_baselines, format_inputs
-from captum_amortized.core.compiled import call_in_batches, rows_per_call, runnable
-from captum_amortized.core.containers import is_stream
-from captum_amortized.core.features import Features, Tensors, take_args, take_rows
-from captum_amortized.core.huggingface import transformer_in
-from captum_amortized.core.layers import capturing
-from captum_amortized.core.layouts import is_id_sequence, layout_of
-from captum_amortized.core.model import ExplainedModel, Layers, ModelInfo, Saved
-from captum_amortized.core.modules import calling, modules_behind, name_of
-from captum_amortized.core.packed import call_sorted
-from captum_amortized.core.query_log import QueryLog
-from captum_amortized.core.rows import Encoded, Rows
-from captum_amortized.errors import refuse_tokenizer
-from captum_amortized.models.tensor.features import group_elements, numbered_names, tensor_features
-from captum_amortized.models.tensor.heat_map import HeatMap
-from captum_amortized.models.tensor.inputs import (
+from captum_amortized.core.containers import (
     TensorSource,
     check_loader_args,
     count_inputs,
+    is_stream,
     open_tensors,
     read_in_turn,
     stream_sources,
 )
-from captum_amortized.models.tensor.series import reads_channels_first
-from captum_amortized.models.tensor.spec import TensorSpec
+from captum_amortized.core.features import (
+    Features,
+    Tensors,
+    feature_names,
+    is_id_sequence,
+    layout_of,
+    steps_first,
+    take_args,
+    take_rows,
+)
+from captum_amortized.core.layers import call_sorted, capturing
+from captum_amortized.core.model import (
+    VALUE_GATES,
+    Costs,
+    Encoded,
+    ExplainedModel,
+    Layers,
+    ModelInfo,
+    Rows,
+    Saved,
+    Wrapper,
+)
+from captum_amortized.core.modules import (
+    call_in_batches,
+    calling,
+    modules_behind,
+    name_of,
+    rows_per_call,
+    runnable,
+    transformer_in,
+    weights_device,
+)
+from captum_amortized.core.privacy import distinct_examples, invented_rows
+from captum_amortized.models.tensor.spec import (
+    TensorSpec,
+    group_elements,
+    reads_channels_first,
+    series_lengths,
+    tensor_features,
+)
 from captum_amortized.models.tensor.states import is_convolved, states_per_feature
 
 # Budgets are counted in tokens. A plain model's cost is estimated from its input's size: a vision
@@ -44,6 +74,14 @@ _NUMBERS_PER_TOKEN = 768
 _IDS_PER_TOKEN = 16
 _NUMBERS_PER_CHUNK = 2**24
 _N_PROBES = 8
+_HIDDEN_TRANSFORMER = (
+    "forward_func wraps a Hugging Face model, whose hidden states are out of reach this way, so "
+    "the explainer must learn from scratch. Pass TextClassifier(model, tokenizer) or "
+    "ImageClassifier(model) instead: it fits faster and explains better."
+)
+
+_MOST_CELLS, _MOST_STEPS = 64, 512
+_LARGEST_PICTURE, _LARGEST_LOSSLESS = 448, 64
 
 
 @dataclass(frozen=True)
@@ -69,25 +107,34 @@ class TensorModel(ExplainedModel):
 
     kind = "tensor"
 
-    def __init__(self, forward_func: Any, info: ModelInfo | None = None) -> None:
-        modules = modules_behind(forward_func)
-        root = modules[0] if len(set(modules)) == 1 else None
-        default_info = ModelInfo(name=name_of(forward_func), wrapped=forward_func, root=root)
-        super().__init__(forward_func, info or default_info)
+    def __init__(
+        self, model: Any, tokenizer: Any = None, info: ModelInfo | None = None, **settings: Any
+    ) -> None:
+        if tokenizer is not None:
+            raise ValueError(f"A {type(model).__name__} takes no tokenizer.")
+        modules = modules_behind((model := runnable(model)) if info is None else info.wrapped)
         self._has_transformer = any(transformer_in(module) is not None for module in modules)
+        root = modules[0] if len(set(modules)) == 1 else None
+        advice = _HIDDEN_TRANSFORMER if self._has_transformer else None
+        info = info or ModelInfo(
+            name=name_of(model), wrapped=model, root=root, advice=advice, gate_level=VALUE_GATES
+        )
+        super().__init__(model, replace(info, modules=modules), **settings)
         self._rows_per_call = rows_per_call(modules)
         self._spec: TensorSpec | None = None
-        self._channels_first: bool | None = None  # By default the model's layers decide.
 
     @classmethod
-    def wrap(cls, model: Any, tokenizer: Any = None, sample: Any = None) -> "TensorModel | None":
-        if not callable(model := runnable(model)):
-            return None
-        refuse_tokenizer(model, tokenizer)
-        return cls(model)
+    def accepts(cls, model: Any, tokenizer: Any, sample: Any) -> bool:
+        return callable(runnable(model))
 
     def bind(
-        self, inputs: Any, args: CaptumArgs, feature_names: Sequence[str] | None = None
+        self,
+        inputs: Any,
+        args: CaptumArgs,
+        feature_names: Sequence[str] | None = None,
+        *,
+        is_training: bool = False,
+        start: Saved | None = None,
     ) -> tuple[Self, Rows]:
         source = self._open(inputs, args)
         first = source.read(torch.tensor([0]))
@@ -95,7 +142,9 @@ class TensorModel(ExplainedModel):
         if feature_names is None and args.feature_mask is None:
             feature_names = self._default_names(source, groups)
         spec = TensorSpec.learn(first, baselines, groups, feature_names, source.column_names)
-        bound = self._with_spec(replace(spec, channels_first=self._is_channels_first(first)))
+        earlier = {} if start is None else start.settings["bound"]
+        channels_first = earlier.get("channels_first", self._is_channels_first(first))
+        bound = self._with_spec(replace(spec, channels_first=channels_first))
         return bound, bound._rows(source, args)
 
     def rows(self, inputs: Any, args: CaptumArgs, size: int | None = None) -> Iterator[Rows]:
@@ -118,11 +167,10 @@ class TensorModel(ExplainedModel):
             take_args(source.args, source.row_args, indices),
         )
         features = replace(features, row_args=source.row_args)
-        names, valid = self.spec.names or numbered_names(features), features.valid.cpu()
+        names, valid = feature_names(features), features.valid.cpu()
         return Encoded(
             features,
             describe=lambda row: {"features": tuple(compress(names, valid[row].tolist()))},
-            truncated=torch.zeros(len(features), dtype=torch.bool),
             draw=HeatMap(features, self._to_colours),
         )
 
@@ -133,12 +181,21 @@ class TensorModel(ExplainedModel):
     def _call(self, *arguments: Any) -> Tensor:
         """Call the model, and check that it returns one row for each example."""
         size = len(arguments[0])
-        with calling(self.modules):
-            result = self.forward_func(*arguments)
+        try:
+            with calling(self.modules):
+                result = self._forward(*arguments)
+        except (AttributeError, LookupError, TypeError) as error:
+            if self.modules or self._spec is None or self._spec.columns is None:
+                raise
+            raise TypeError(
+                f"The model failed on the frame's values as a tensor ({error}). If it reads data "
+                "frames, pass TableModel(model, frame)."
+            ) from error
         if not isinstance(result, Tensor):
             raise TypeError(
                 f"The model must return one tensor; got {type(result).__name__}. Wrap it in a "
-                "function that picks the logits, or, for Hugging Face text models, pass tokenizer=."
+                "function that picks the logits, or, for Hugging Face text models, pass "
+                "tokenizer=. For a function of arrays or frames, pass TableModel(model, data)."
             )
         if size == 1 and result.shape[:1] != (1,):
             result = result[None]  # The model ends in squeeze().
@@ -150,41 +207,15 @@ class TensorModel(ExplainedModel):
         return result
 
     def save(self) -> Saved:
-        settings, tensors = self.spec.save()
-        return Saved({"kind": self.kind, **settings}, tensors)
+        bound, tensors = self.spec.save()
+        return Saved(super().save().settings | {"bound": bound}, tensors)
 
     @classmethod
-    def load(cls, model: Any, tokenizer: Any, saved: Saved) -> "TensorModel":
-        if (wrapped := cls.wrap(model, tokenizer)) is None:
+    def load(cls, model: Any, tokenizer: Any, saved: Saved) -> Self:
+        if not (isinstance(model, Wrapper) or cls.accepts(model, tokenizer, None)):
             raise ValueError(f"This explainer reads {cls.kind}s, and the model does not.")
-        return wrapped._with_spec(TensorSpec.load(saved))
-
-    def continue_from(self, saved: Saved) -> "TensorModel":
-        continued = copy.copy(self)
-        continued._channels_first = saved.settings.get("channels_first", False)
-        return continued
-
-    def resume(self, log: QueryLog) -> "TensorModel":
-        if not log.is_from_first_release:
-            return self
-        return self._with_spec(replace(self.spec, zero_at_baseline=False))
-
-    def removable(self, features: Features) -> Tensor:
-        if not self.spec.zero_at_baseline:
-            return features.valid
-        return features.differ_from(features.baselines) & features.valid
-
-    def feature_name(self, features: Features, index: int) -> str:
-        return (self.spec.names or numbered_names(features))[index]
-
-    def advice(self, sample: Features, backbone: object) -> str | None:
-        if not self._has_transformer or self.info.hidden_layers or isinstance(backbone, tuple):
-            return None
-        return (
-            "forward_func wraps a Hugging Face model, whose hidden states are out of reach this "
-            "way, so the explainer must learn from scratch. Pass TextClassifier(model, tokenizer) "
-            "or ImageClassifier(model) instead: it fits faster and explains better."
-        )
+        spec = TensorSpec.load(Saved(saved.settings["bound"], saved.tensors))
+        return super().load(model, tokenizer, saved)._with_spec(spec)
 
     def read(self, features: Features, layers: Layers) -> tuple[Tensor, Tensor]:
         root, names = self.info.root, list(map(str, layers))
@@ -202,45 +233,30 @@ class TensorModel(ExplainedModel):
         convolved = [is_convolved(root, x, channels_first=channels_first) for x in names]
         return raw, states_per_feature(features, states, convolved)
 
-    def with_model(self, other: Any) -> "TensorModel":
-        return TensorModel(other)
-
     def from_captum(self, inputs: Tensors, args: CaptumArgs) -> Features:
         resolve = self._given_or_default if self._spec is None else self._spec.resolve
         baselines, groups = resolve(inputs, args, len(inputs[0]))
         return self._features(inputs, baselines, groups, args.additional_forward_args)
 
-    def check_same_encoding(self, other: ExplainedModel, name: str) -> None:
-        super().check_same_encoding(other, name)
-        theirs = other.spec.columns if isinstance(other, TensorModel) else None
-        if len({self.spec.columns, theirs} - {None}) > 1:
-            raise ValueError(
-                f"{name} was fitted with another order of columns. Give the same one here."
-            )
-
-    def costs(self, features: Features) -> Tensor:
+    def costs(self, features: Features) -> Costs:
         numbers = sum(x[0].numel() for x in features.inputs)
         per_token = _NUMBERS_PER_TOKEN
         if is_id_sequence(features.inputs):
             per_token = 1 if self._has_transformer else _IDS_PER_TOKEN
-        return torch.full((len(features),), max(numbers // per_token, 1))
-
-    def empty_keys(self, features: Features) -> Sequence[Hashable] | None:
-        if features.args or any(len(x) > 1 for x in features.baselines):
-            return None
-        key = tuple(x.float().cpu().numpy().tobytes() for x in features.baselines)
-        return [key] * len(features)
+        return Costs(torch.full((len(features),), max(numbers // per_token, 1)))
 
     def probes(self, sample: Features) -> Saved | None:
         if not all(isinstance(x, Tensor | bool | int | float | str | None) for x in sample.args):
             return None
-        tensors = {f"inputs.{i}": _shuffled_elements(x) for i, x in enumerate(sample.inputs)}
-        args = take_args(sample.args, sample.row_args, torch.arange(_N_PROBES) % len(sample))
+        sample = distinct_examples(sample, are_cells=True)
+        tensors = {f"inputs.{i}": invented_rows(x, _N_PROBES) for i, x in enumerate(sample.inputs)}
+        pairs = zip(sample.args, sample.row_args, strict=True)
+        args = [invented_rows(x, _N_PROBES) if per_row else x for x, per_row in pairs]
         tensors |= {f"args.{i}": x for i, x in enumerate(args) if isinstance(x, Tensor)}
         return Saved({"args": [None if isinstance(x, Tensor) else x for x in args]}, tensors)
 
     def encode_probes(self, probes: Saved) -> Features:
-        dtype = None if self._first_weight() is None else self.dtype
+        dtype = self.dtype if weights_device(self.modules) else None
         tensors = {
             k: x.to(dtype) if x.is_floating_point() else x for k, x in probes.tensors.items()
         }
@@ -259,14 +275,14 @@ class TensorModel(ExplainedModel):
 
     def _with_spec(self, spec: TensorSpec) -> Self:
         bound = copy.copy(self)
-        bound._spec, bound._channels_first = spec, spec.channels_first
+        bound._spec = spec
         if spec.channels_first:
             bound.info = replace(self.info, layout="channels_first")
         return bound
 
     def _is_channels_first(self, inputs: Tensors) -> bool:
-        if self._channels_first is not None:
-            return self._channels_first
+        if self._spec is not None:
+            return self._spec.channels_first
         is_series = layout_of(inputs) == "series"
         return is_series and reads_channels_first(self.modules, inputs[0].shape[1:])
 
@@ -274,7 +290,12 @@ class TensorModel(ExplainedModel):
         self, inputs: Tensors, baselines: Tensors, groups: Tensors, args: object
     ) -> Features:
         channels_first = self._is_channels_first(inputs)
-        return tensor_features(inputs, baselines, groups, args, channels_first=channels_first)
+        features = tensor_features(inputs, baselines, groups, args, channels_first=channels_first)
+        if self._spec is None:
+            return features
+        return replace(
+            features, names=self._spec.names, skips_baselines=self._spec.zero_at_baseline
+        )
 
     def _check_inputs(self, inputs: Tensors) -> None:
         self.spec.check_inputs(format_inputs(inputs))
@@ -295,6 +316,11 @@ class TensorModel(ExplainedModel):
 
     # What the image and table kinds override.
 
+    @property
+    def _forward(self) -> Any:
+        """The function from input tensors to outputs."""
+        return self.source
+
     def _with_defaults(self, inputs: Tensors, args: CaptumArgs) -> CaptumArgs:
         """Fill in the model's own baselines and groups, where the user gave none."""
         return args
@@ -302,7 +328,7 @@ class TensorModel(ExplainedModel):
     def _open(self, inputs: Any, args: CaptumArgs) -> TensorSource:
         """Open a container of inputs for loading by row."""
         forward_args, _ = format_args(args.additional_forward_args, 0)
-        return open_tensors(inputs, count_inputs(self.forward_func, len(forward_args)), self.dtype)
+        return open_tensors(inputs, count_inputs(self._forward, len(forward_args)), self.dtype)
 
     def _stream_sources(self, stream: Any, size: int) -> Iterator[TensorSource]:
         """Read a stream of inputs in batches of about ``size``."""
@@ -317,6 +343,50 @@ class TensorModel(ExplainedModel):
         return image
 
 
-def _shuffled_elements(x: Tensor) -> Tensor:
-    """Build rows that match no example, by taking each element from a random example."""
-    return x.gather(0, torch.randint(len(x), (_N_PROBES, *x.shape[1:])).to(x.device))
+class HeatMap:
+    """Maps a row and its ``(d,)`` scores to ``heat_map`` and ``picture``, for images and series."""
+
+    def __init__(self, features: Features, as_seen: Callable[[Tensor], Tensor]) -> None:
+        self._features, self._as_seen = features, as_seen
+        self._layout = layout_of(features.inputs)
+        self._lengths = series_lengths(features)
+
+    def __call__(self, row: int, scores: Tensor) -> dict[str, Any]:
+        groups = steps_first(self._features, self._features.groups[0])
+        groups = groups[min(row, len(groups) - 1)]
+        if self._layout == "series":
+            steps = groups[: None if self._lengths is None else int(self._lengths[row])]
+            return {"heat_map": _cells(scores[steps.cpu()].T, _MOST_CELLS, _MOST_STEPS)}
+        if self._layout != "image":
+            return {}
+        rows, columns = (_block(groups, dim) for dim in (1, 2))
+        plane = scores[groups[:, ::rows, ::columns].cpu()].double().mean(dim=0)
+        return {
+            "heat_map": _cells(plane, _MOST_CELLS, _MOST_CELLS),
+            "picture": _picture(self._as_seen(self._features.inputs[0][row].cpu().float())),
+        }
+
+
+def _picture(image: Tensor) -> str:
+    """Return a ``(channels, height, width)`` image as a data URL, rescaled to fit 0 to 1."""
+    image = image[:3] if len(image) in (3, 4) else image.mean(dim=0, keepdim=True)
+    low, high = min(float(image.min()), 0), max(float(image.max()), 1)
+    levels = ((image - low) * (255 / (high - low))).round().byte()
+    shown = Image.fromarray(levels.movedim(0, 2).squeeze(2).contiguous().numpy())
+    shown.thumbnail((_LARGEST_PICTURE, _LARGEST_PICTURE))
+    kind = "png" if max(shown.size) <= _LARGEST_LOSSLESS else "jpeg"
+    shown.save(file := io.BytesIO(), kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def _block(groups: Tensor, dim: int) -> int:
+    """Return the largest block size along ``dim`` such that no block spans two features."""
+    is_edge = (groups.diff(dim=dim) != 0).movedim(dim, 0).flatten(1).any(dim=1)
+    return math.gcd(groups.shape[dim], *(is_edge.nonzero()[:, 0] + 1).tolist())
+
+
+def _cells(plane: Tensor, *most: int) -> tuple[tuple[float, ...], ...]:
+    height, width = map(min, plane.shape, most)
+    if (height, width) != plane.shape:
+        plane = F.adaptive_avg_pool2d(plane[None], (height, width))[0]
+    return tuple(map(tuple, plane.tolist()))

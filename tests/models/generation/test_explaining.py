@@ -5,10 +5,10 @@ import math
 
 import pytest
 import torch
+import transformers as hf
 from captum.attr import FeatureAblation
 
 from captum_amortized import Explanation, FastAblation, FastSHAP, LanguageModel, Prompt
-from captum_amortized.models.generation.answering import Answerer
 from tests.helpers import context_of, quick_fit
 from tests.helpers.language_models import (
     ANIMALS,
@@ -157,7 +157,7 @@ def test_a_resumed_fit_generates_nothing_again(tmp_path, monkeypatch):
         return quick_fit(method, prompts, max_queries=150, checkpoint_dir=tmp_path).explain(NEW[:2])
 
     first = fit()
-    monkeypatch.delattr(Answerer, "_generate")
+    monkeypatch.setattr(hf.GenerationMixin, "generate", lambda *_, **__: pytest.fail("generated"))
     assert fit() == first
 
 
@@ -176,7 +176,7 @@ def test_another_method_explains_the_whole_answer():
     method = FastSHAP(LanguageModel(*reader()))
     explanations = quick_fit(method, planted_prompts(60), epochs=20, max_queries=700).explain(NEW)
     assert sum(x.top(1)[0][0] in sources_of(y) for x, y in zip(explanations, NEW, strict=True)) >= 7
-    assert [x.text for x in explanations[0].citations()] == [NEW[0].answer]
+    assert [x.text for x in explanations[0].citations()] == NEW[0].answer.split()
     with pytest.raises(ValueError, match="Use FastAblation"):
         explanations[0].for_answer(0, 1)
 
@@ -203,3 +203,25 @@ def test_a_prompted_classifier_is_explained_by_the_word_that_decides():
             decided.append(found.top(1)[0][0] == word)
     assert len(decided) >= 4
     assert all(decided)
+
+
+def made_for_inference():
+    with torch.inference_mode():
+        return tiny_lm()
+
+
+def without_a_graph():
+    model, tokenizer = tiny_lm()
+    model.forward = torch.no_grad()(model.forward)
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("build", [made_for_inference, without_a_graph])
+def test_a_model_without_gradients_is_fitted_by_its_attention(build, tmp_path):
+    first = quick_fit(FastAblation(LanguageModel(*tiny_lm())), planted_prompts(30), max_queries=120)
+    first.save_pretrained(tmp_path)
+    model = LanguageModel(*build())
+    with pytest.raises(ValueError, match=r"no gate gradients.*fitted on this very model"):
+        FastAblation.from_pretrained(tmp_path, model).explain(NEW[0])
+    second = quick_fit(FastAblation(model), planted_prompts(30), max_queries=120)
+    assert len(second.explain(NEW)[0].scores) == len(first.explain(NEW)[0].scores)

@@ -8,11 +8,11 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from captum_amortized import FastAblation, LanguageModel, Prompt
-from captum_amortized.models.generation.inputs import read_prompts
 from tests.helpers.families import tiny
 from tests.helpers.language_models import (
     CHAT,
     QUESTION,
+    own_call,
     own_log_probability,
     plain_text,
     planted_prompts,
@@ -66,7 +66,7 @@ def test_a_token_that_spans_the_context_and_the_template_leaves_the_templates_pa
     ("granularity", "context", "features"),
     [
         ("sentence", ["No stop", "One. Two."], ("No stop", "One.", "Two.")),
-        ("document", ["One.\n\nTwo.", " ", " Three. "], ("One.\n\nTwo.", "Three.")),
+        ("document", ["One.\n\nTwo.", " ", " Three. "], ("One.\n\nTwo.", "", "Three.")),
         ("document", "One. Two.\n\n\n\nThree.", ("One. Two.", "Three.")),
         ("word", "It was {question}", ("It", "was", "{", "question", "}")),
         ("sentence", "好。Yes </s> no.", ("好。", "Yes </s> no.")),
@@ -87,9 +87,13 @@ def test_an_answer_after_a_template_that_ends_in_a_space_starts_with_that_space(
     assert batch.answer_offsets[0] == ((0, 3), (3, 4), (4, 8))
 
 
-def test_a_prompt_that_is_only_its_context_keeps_a_first_token():
-    wrapper = LanguageModel(tiny_lm()[0], tiny_tokenizer("$A"), template="{context}")
-    assert text_without(wrapper, Prompt("It was red.", answer="Yes"), [0]) == "<s>"
+def test_a_prompt_that_is_only_its_context_gets_a_first_token_once_it_is_empty():
+    model, tokenizer = tiny_lm()[0], tiny_tokenizer("$A")
+    wrapper = LanguageModel(model, tokenizer, template="{context}")
+    batch = wrapper.encode([Prompt("It was red.", answer="red")])
+    for ids, text in ((batch.input_ids, "It was red."), (batch.baselines, "<s>")):
+        expected = own_call(model, tokenizer, text, " red")[0].sum()
+        torch.testing.assert_close(wrapper(ids, *batch.additional_forward_args)[0, 0], expected)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "bloom", "t5"])
@@ -139,9 +143,12 @@ def test_a_context_that_is_too_long_is_refused_and_one_that_just_fits_is_answere
 
 
 def test_prompts_are_read_from_pairs_records_and_frames():
-    records = [{"context": ["a", "b"], "question": "c", "id": 1}]
-    for inputs in (records, pd.DataFrame(records), [(("a", "b"), "c")], Prompt(["a", "b"], "c")):
-        assert read_prompts(inputs) == [Prompt(("a", "b"), "c")]
+    wrapper, prompt = LanguageModel(*tiny_lm()), Prompt(["a", "b"], "c", "d")
+    records = [{"context": ["a", "b"], "question": "c", "answer": "d", "id": 1}]
+    for inputs in (records, pd.DataFrame(records), [(("a", "b"), "c", "d")], prompt):
+        assert wrapper.answer(inputs) == [Prompt(("a", "b"), "c", "d")]
+    batch = wrapper.encode([(("a", "b"), "c")])
+    assert (batch.features(0), batch.questions) == (("a", "b"), ("c",))
 
 
 @pytest.mark.parametrize(
@@ -157,9 +164,9 @@ def test_prompts_are_read_from_pairs_records_and_frames():
         ({"labels": ["red", "blue"]}, Prompt("a", "b", "red"), "pass it as target"),
         ({"template": "{context}"}, Prompt("a", "Why?"), r"no \{question\} for 'Why\?'"),
         ({}, "It was red.", "has no question"),
-        ({}, ("a", 3), "Input 0: A prompt's question must be a string"),
-        ({}, (["a", None], "b"), "context must be a string or a list of strings"),
-        ({}, {"text": "a"}, "Input 0 must be a Prompt"),
+        ({}, ("a", 3), "question must be a string.*See row 0 "),
+        ({}, (["a", 3], "b"), "context must be a string or a list of documents"),
+        ({}, {"text": "a"}, "must be a Prompt.*See row 0 "),
         ({}, ("\ud800", "b"), "not valid Unicode"),
     ],
 )

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from captum_amortized import LanguageModel, Prompt
-from captum_amortized.core.per_token import TokenStates
-from captum_amortized.core.runner import run_model
+from captum_amortized.core.batch import TokenStates
+from captum_amortized.core.runner import QueryRunner
 from captum_amortized.models.generation.prefixes import plan_calls
-from captum_amortized.models.registry import wrap_model
+from tests.helpers import inside
 from tests.helpers.language_models import (
     FAMILIES,
     FILLERS,
@@ -34,8 +34,7 @@ PROMPTS = [
 
 
 def encoded(model, tokenizer, prompts=PROMPTS, **keywords):
-    explained = wrap_model(LanguageModel(model, tokenizer, **keywords))
-    return explained, explained.encode(explained.all_rows(prompts)).features
+    return inside.encoded(LanguageModel(model, tokenizer, **keywords), prompts)
 
 
 def count_tokens(model):
@@ -51,7 +50,7 @@ def test_deleting_sentences_gives_the_models_own_answer_to_the_shorter_text(fami
     keep = torch.rand(12, len(LONG)) < torch.linspace(0, 1, 12)[:, None]
     keep[:6, :12] = True  # Long shared prefixes, beyond any sliding window.
     keep[7] = False
-    found = run_model(explained, features, keep, torch.zeros(12, dtype=torch.long))
+    found = QueryRunner(explained).raw(features, keep, torch.zeros(12, dtype=torch.long))
     contexts = (" ".join(x for x, kept in zip(LONG, row, strict=True) if kept) for row in keep)
     expected = [own_log_probability(model, tokenizer, x, "red. owl.") for x in contexts]
     torch.testing.assert_close(found[:, 0], torch.stack(expected), atol=2e-4, rtol=1e-5)
@@ -117,9 +116,11 @@ def test_leaving_each_sentence_out_computes_about_half_of_the_tokens():
     model, tokenizer = tiny_lm()
     context = " ".join(f"{i} {' '.join(x[:-1] for x in FILLERS * 2)}." for i in range(12))
     explained, features = encoded(model, tokenizer, [Prompt(context, QUESTION, "red")])
+    queries = features, ~torch.eye(12, dtype=torch.bool), torch.zeros(12).long()
+    QueryRunner(explained).raw(*queries)  # The first call is compared with a plain one.
     counts, rows_of_logits = count_tokens(model), []
     model.lm_head.register_forward_hook(lambda *x: rows_of_logits.append(x[2].shape[1]))
-    run_model(explained, features, ~torch.eye(12, dtype=torch.bool), torch.zeros(12).long())
+    QueryRunner(explained).raw(*queries)
     assert sum(counts) < 0.65 * 11 * features.inputs[0].shape[1]
     assert set(rows_of_logits) == {1}
 
@@ -139,6 +140,7 @@ def test_reading_holds_no_tensor_that_is_quadratic_in_the_context(implementation
     model.set_attn_implementation(implementation)
     prompt = Prompt(" ".join(FILLERS * 50), QUESTION, "red. owl.")
     explained, features = encoded(model, tokenizer, [prompt])
+    explained.read(features, (0,))  # The first call is compared with a plain one.
     with LargestTensor() as largest:
         explained.read(features, (0,))
     length = features.inputs[0].shape[1]

@@ -18,7 +18,6 @@ from captum_amortized import (
     ImageClassifier,
     compare,
 )
-from captum_amortized.core.arguments import CaptumArgs
 from tests.helpers import EXPORTED, count_examples, quick_fit, rows
 from tests.helpers.images import (
     CONFIGS,
@@ -32,6 +31,7 @@ from tests.helpers.images import (
     trained,
     untrained,
 )
+from tests.helpers.inside import read
 
 
 @cache
@@ -79,10 +79,8 @@ def test_every_form_of_a_picture_gives_the_same_scores(tmp_path):
 
 def test_the_evidence_averages_to_the_predicted_logit():
     """A ResNet's head is linear in the mean of its last map."""
-    explainer, x = fitted("resnet"), pixels_of(planted(4, seed=5)[0])
-    model, state = explainer.forward_func.model, explainer._fitted()
-    features = state.model.from_captum((x,), CaptumArgs())
-    _, states = state.runner.read(features, state.spec.layers)
+    model, x = trained("resnet"), pixels_of(planted(4, seed=5)[0])
+    _, states = read(ImageClassifier(model, PROCESSOR, patch_size=PATCH), x)
     logits = model(x).logits
     unbiased = logits - model.classifier[1].bias
     expected = unbiased[range(4), logits.argmax(dim=1)] - unbiased.mean(dim=1)

@@ -9,11 +9,9 @@ import transformers as hf
 from captum.attr import FeatureAblation
 
 from captum_amortized import FastAblation, ImageClassifier
-from captum_amortized.core.arguments import CaptumArgs
-from captum_amortized.core.runner import query_costs
-from captum_amortized.models.image.model import ImageModel
 from tests.helpers import quick_fit, rows
 from tests.helpers.images import CONFIGS, PATCH, PROCESSOR, SIDE, planted, untrained
+from tests.helpers.inside import encoded
 
 PIXELS = rows(6, 3, SIDE, SIDE)
 
@@ -27,8 +25,7 @@ def transformer(family):
 
 
 def dropping(model, pixels=PIXELS, **options):
-    wrapped = ImageModel(ImageClassifier(model, PROCESSOR, removal="drop", **options))
-    return wrapped, wrapped.from_captum((pixels,), CaptumArgs())
+    return encoded(ImageClassifier(model, PROCESSOR, removal="drop", **options), pixels)
 
 
 def with_unseen_patches(model, pixels, keep):
@@ -60,9 +57,8 @@ def test_a_large_patch_drops_all_its_tokens_and_saves_their_cost():
     tokens = keep.view(6, 2, 2).repeat_interleave(2, 1).repeat_interleave(2, 2).flatten(1)
     expected = with_unseen_patches(model, PIXELS, tokens)
     assert torch.allclose(wrapped.predict(features, keep), expected, atol=1e-5)
-    assert torch.equal(
-        2 * query_costs(wrapped, features, keep, torch.arange(6)), wrapped.costs(features)
-    )
+    costs = wrapped.costs(features)
+    assert torch.equal(2 * costs.of(torch.arange(6), keep), costs.whole)
 
 
 @torch.no_grad()

@@ -7,9 +7,8 @@ import torch
 import transformers as hf
 
 from captum_amortized import Entity, FastAblation, TokenClassifier
-from captum_amortized.models.registry import wrap_model
-from captum_amortized.text.runner import SINGLY
 from tests.helpers import quick_fit, text_models
+from tests.helpers.inside import first_estimates
 
 TEXTS = ["she flew to paris on a cold day", "the man from rome left", "so paris won"]
 ENTITIES = [Entity(TEXTS[0], 12, 17), Entity(TEXTS[0], 0, 3), Entity(TEXTS[1], 13, 17)]
@@ -30,24 +29,20 @@ def shares_of_attention(model, tokenizer, entity):
     return (amounts / amounts.sum()).tolist()
 
 
-@torch.no_grad()
-def first_estimates(classifier, entities):
-    model = wrap_model(classifier)
-    features = model.encode(model.all_rows(entities)).features
-    estimates = model.read(features, model.info.hidden_layers)[1][..., -1]
-    return [x[valid] for x, valid in zip(estimates, features.valid, strict=True)]
+def read_padding(_module, _inputs, logits):
+    """Make a model's outputs depend on its padding, so that each length needs a call of its own."""
+    return logits + logits.shape[1]
 
 
-@pytest.mark.parametrize("batching", [0, SINGLY])
+@pytest.mark.parametrize("reads_padding", [False, True])
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "deberta-v2", "gpt2"])
-def test_first_estimates_are_in_proportion_to_the_entitys_attention(family, batching):
+def test_first_estimates_are_in_proportion_to_the_entitys_attention(family, reads_padding):
     model, tokenizer = text_models.tagger(family)
     entities = ENTITIES[::2] if family == "gpt2" else ENTITIES  # Its first word sees no other.
-    classifier, implementation = (
-        TokenClassifier(model, tokenizer),
-        model.config._attn_implementation,
-    )
-    classifier._runner.batching = batching
+    if reads_padding:
+        model.classifier.register_forward_hook(read_padding)
+    classifier = TokenClassifier(model, tokenizer)
+    implementation = model.config._attn_implementation
     for entity, found in zip(entities, first_estimates(classifier, entities), strict=True):
         expected = shares_of_attention(model, tokenizer, entity)
         assert (found / found.sum()).tolist() == pytest.approx(expected, abs=1e-4)

@@ -6,10 +6,9 @@ import transformers as hf
 from captum.attr import IntegratedGradients, LayerIntegratedGradients
 
 from captum_amortized import L2X, Entity, FastAblation, TokenClassifier, compare, refine_corpus
-from captum_amortized.models.registry import wrap_model
-from captum_amortized.training.splitting import _keys
 from tests.helpers import context_of, count_examples, quick_fit, text_models
 from tests.helpers.families import TEXTS
+from tests.helpers.inside import encoded
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +38,8 @@ def test_the_entities_labels_and_scores_are_the_pipelines(family, strategy):
         x.get("entity_group") or x["entity"] for _, x in own
     ]
     assert scores.tolist() == pytest.approx([float(x["score"]) for _, x in own], abs=1e-4)
-    wrapped = wrap_model(pipeline)
-    assert wrapped.find_mismatch(None, None, wrapped.all_rows(TEXTS)) is None
+    first_letters = [Entity(text, 0, 1) for text in [*TEXTS, *text_models.texts(5)]]
+    quick_fit(FastAblation(pipeline), first_letters, epochs=1, max_queries=100)  # No refusal.
 
 
 def test_a_pipeline_with_a_rule_of_its_own_is_refused():
@@ -94,17 +93,19 @@ def test_one_pass_serves_every_entity_of_a_text_and_finds_that_of_a_bare_text(ex
 
 
 def test_one_query_serves_every_entity_of_a_text():
-    model = wrap_model(*text_models.tagger())
+    model, tokenizer = text_models.tagger()
     entities = [Entity("a film was lovely", 0, 1), Entity("a film was lovely", 11, 17)]
-    features = model.encode(model.all_rows(entities)).features
-    expected = model.forward_func._predict(
-        features, features.remove(keep := ~torch.eye(3)[[0, 1]].bool())[0]
-    )
-    sizes = count_examples(model.info.wrapped)
+    explained, features = encoded(model, entities, tokenizer)
+    keep = ~torch.eye(3)[[0, 1]].bool()  # Both lose "film".
+    classifier = TokenClassifier(model, tokenizer)
+    batch = classifier.encode([Entity("a was lovely", 0, 1), Entity("a was lovely", 6, 12)])
+    expected = classifier(batch.input_ids, *batch.additional_forward_args)
     with torch.no_grad():
-        torch.testing.assert_close(model.predict(features, keep), expected)
+        explained.predict(features)  # The first call tries the ways of batching.
+        sizes = count_examples(model)
+        torch.testing.assert_close(explained.predict(features, keep), expected)
     assert sizes == [1]
-    assert len(set(_keys(features))) == 1, "they must also be held out together"
+    assert all(torch.equal(*x) for x in features.split_key()), "they must be held out together"
 
 
 def test_choosing_entities_is_counted_and_recorded(tmp_path):

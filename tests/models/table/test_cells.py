@@ -1,4 +1,3 @@
-import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, time, timedelta
@@ -96,7 +95,6 @@ def test_the_model_gets_the_type_of_table_and_the_cells_that_it_was_given(
     model = Recorder()
     fitted = quick_fit(FastSHAP(model), table, epochs=1)
     fitted.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "explainer.json").read_text())["format_version"] == 2
     assert {type(x) for x in model.tables} == {type(table)}
     for explainer in (
         fitted,

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
-from captum_amortized.methods.fastshap import FastSHAP
+from captum_amortized import FastSHAP
 from tests.helpers import WEIGHTS, linear, quick_fit, rows
 
 X, LABELS = rows(60), torch.arange(60) % 3

@@ -1,12 +1,10 @@
-import json
-
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from captum_amortized import L2X, Distilled, FastAblation, FastSHAP
-from captum_amortized.models.tensor.series import reads_channels_first
+from captum_amortized.models.tensor.spec import reads_channels_first
 from tests.helpers import correlation, quick_fit, rows
 
 
@@ -27,7 +25,6 @@ def test_a_conv1d_model_reads_channels_of_steps(backbone, tmp_path):
     assert heat.shape == (3, 8)
     assert correlation(heat, series[0] * torch.tensor([[0], [1], [0]])) > 0.9
     explainer.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "explainer.json").read_text())["format_version"] == 2
     assert FastSHAP.from_pretrained(tmp_path, model).explain(series[:1]) == [found]
 
 

@@ -26,7 +26,8 @@ def test_a_feature_that_equals_its_baseline_scores_zero(method, model, output):
         torch.tensor([y.scores for y in refine_corpus(explainer, x, 20)]),
     ]
     for scores in routes:
-        assert torch.equal(scores == 0, x == 0.5)
+        assert not scores[x == 0.5].any()
+        assert scores[[0, 1], [0, 1]].all()  # Exact answers give 0 to features that it ignores too.
 
 
 def test_shapley_values_still_add_up_beside_features_at_their_baselines():

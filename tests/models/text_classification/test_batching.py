@@ -7,9 +7,9 @@ from captum.attr import FeatureAblation, LayerActivation
 from torch.testing import assert_close
 
 from captum_amortized import FastSHAP, TextClassifier
-from captum_amortized.models.registry import wrap_model
 from tests.helpers import context_of, count_examples, quick_fit
 from tests.helpers.families import TEXTS, own_logits, tiny, tokenizer_of
+from tests.helpers.inside import read
 
 CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 _SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "intermediate_size": 16}
@@ -102,8 +102,7 @@ def test_states_of_another_length_go_to_their_own_words(family, layer, places):
         own_logits(model, tokenizer, [text])
     states = seen[0][0] if isinstance(seen[0], tuple) else seen[0]
     assert states.shape[1] != 6
-    wrapped = wrap_model(model, tokenizer)
-    _, found = wrapped.read(wrapped.encode(wrapped.all_rows([text])).features, (layer,))
+    _, found = read(model, [text], tokenizer, (layer,))
     assert_close(found, torch.nn.functional.layer_norm(states[:, places], (16,)), **CLOSE)
 
 

@@ -11,9 +11,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from captum_amortized import FastAblation, TextClassifier, compare, summarize
-from captum_amortized.models.registry import wrap_model
 from tests.helpers import labelled_texts, quick_fit, text_models
 from tests.helpers.families import TEXTS, own_logits, tiny
+from tests.helpers.inside import read
 
 PAIRS = text_models.pairs(30)
 
@@ -53,11 +53,8 @@ def test_a_closure_gives_the_models_own_logits_at_any_length(index):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "deberta-v2", "gpt2", "bart"])
 def test_the_inner_encoders_states_are_those_that_it_would_return(family):
     model, tokenizer = tiny(family)
-    stock = wrap_model(model, tokenizer)
-    custom = wrap_model(lambda input_ids, mask: model(input_ids, attention_mask=mask)[0], tokenizer)
-    features = stock.encode(stock.all_rows(TEXTS)).features
-    assert custom.info.hidden_layers == stock.info.hidden_layers
-    found, expected = (x.read(features, stock.info.hidden_layers) for x in (custom, stock))
+    found = read(lambda input_ids, mask: model(input_ids, attention_mask=mask)[0], TEXTS, tokenizer)
+    expected = read(model, TEXTS, tokenizer)
     assert_close(found, expected, atol=1e-3, rtol=1e-3)
     assert not any(module._forward_hooks for module in model.modules())
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from transformers import pipeline
 
-from captum_amortized.base import AmortizedAttribution
+from captum_amortized import AmortizedAttribution, FastSHAP
 from captum_amortized.demo import MODEL
-from captum_amortized.methods.fastshap import FastSHAP
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """A pipeline's own settings decide the explained prediction, before and after saving."""
 
-import json
-
 import pytest
 import transformers as hf
 
@@ -87,7 +85,6 @@ def test_the_label_and_score_are_the_pipelines(settings, texts, tmp_path):
     assert pipeline.tokenizer.backend_tokenizer.truncation is None
     assert_same_answers(explainer, pipeline, texts)
     explainer.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "explainer.json").read_text())["format_version"] == 2
     assert_same_answers(FastSHAP.from_pretrained(tmp_path, pipeline), pipeline, texts)
     bare = FastSHAP.from_pretrained(tmp_path, pipeline.model, tokenizer=pipeline.tokenizer)
     assert_same_answers(bare, pipeline, texts)
@@ -110,7 +107,7 @@ def test_a_step_that_cannot_be_followed_is_named(cls, step):
 def test_a_threshold_is_found_although_no_text_of_the_fit_is_near_it():
     pipeline = pipeline_of(cls=Cautious, config={"num_labels": 2})
     pipeline.model.classifier.bias.data[1] += 20
-    with pytest.raises(ValueError, match="For some logits.*own postprocess"):
+    with pytest.raises(ValueError, match=r"pipeline gives.*for \{'logits'.*own postprocess"):
         fitted(pipeline)
 
 

@@ -9,8 +9,7 @@ import transformers as hf
 from captum.attr import FeatureAblation, LayerIntegratedGradients, Saliency
 from torch.testing import assert_close
 
-from captum_amortized.methods.fastshap import FastSHAP
-from captum_amortized.models.text_classification.wrapper import TextClassifier
+from captum_amortized import FastSHAP, TextClassifier
 from tests.helpers import context_of, quick_fit
 from tests.helpers.families import FAMILIES, TEXTS, own_logits, tiny
 

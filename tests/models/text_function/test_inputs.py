@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from captum_amortized.models.text_function.inputs import holds_strings
-from captum_amortized.models.text_function.wrapper import TextFunction
+from captum_amortized import TextFunction
+from captum_amortized.text.strings import holds_strings
 from tests.helpers.families import tiny
 
 
@@ -17,8 +17,10 @@ def sent_without(text, removed, **keywords):
     model = TextFunction(lambda texts: sent.extend(texts) or [0.0] * len(texts), **keywords)
     batch = model.encode([text, "a longer neighbour " * 5])
     is_removed = torch.isin(batch.feature_mask - 1, torch.tensor(removed, dtype=torch.long))
+    is_removed[1] = False
     model(batch.baselines.where(is_removed, batch.input_ids), *batch.additional_forward_args)
-    return sent[0]
+    [own] = [x for x in sent if x != batch.texts[1]]
+    return own
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ from captum_amortized import (
     metrics,
     summarize,
 )
-from captum_amortized.models.text_function import answers
-from captum_amortized.testing import problems
+from captum_amortized import testing as problems
+from captum_amortized.models import text_function
 from tests.helpers import METHODS, context_of, labelled_texts, quick_fit
 
 TEXTS, LABELS = labelled_texts(200)
@@ -98,22 +98,28 @@ def test_a_regression_pipeline_has_values():
 
 
 @pytest.mark.parametrize("method", [*METHODS, RNP])
-def test_no_method_sends_a_string_twice(method):
+def test_no_method_sends_a_shortened_string_twice(method):
     service = Service()
     fitted = quick_fit(method(TextFunction(service, batch_size=16)), TEXTS[:60], epochs=1)
+    assert set(service.sent().values()) == {1}
     fitted.explain(TEXTS[:10] * 2, refine=4)
     fitted.evaluate(TEXTS[:10])
-    assert set(service.sent().values()) == {1}
+    repeated = {text: count for text, count in service.sent().items() if count > 1}
+    assert repeated.keys() <= set(TEXTS[:10])
+    assert max(repeated.values(), default=1) <= 3  # Each call sends its whole texts anew.
     assert max(map(len, service.calls)) <= 16
     assert all(type(call) is list and type(call[0]) is str for call in service.calls)
 
 
 def test_the_oldest_answers_are_dropped_when_the_cache_is_full(monkeypatch):
-    monkeypatch.setattr(answers, "_MOST_BYTES", 1000)
-    cache = answers.AnswerCache()
-    for i in range(10):
-        cache.put(str(i), np.array([i]), None)
-    assert [i for i in range(10) if cache.get(str(i), None) is not None] == [7, 8, 9]
+    monkeypatch.setattr(text_function, "_MOST_BYTES", 1000)  # About three answers.
+    service = Service()
+    model = TextFunction(service)
+    for number in [*range(10), 9, 8, 0]:
+        batch = model.encode([f"number {number}"])
+        without_first = batch.baselines.where(batch.feature_mask == 1, batch.input_ids)
+        model(without_first, *batch.additional_forward_args)
+    assert service.calls == [[str(number)] for number in [*range(10), 0]]
 
 
 @pytest.mark.parametrize("fails_at", [9, 40, 80])
@@ -191,7 +197,7 @@ def test_one_bad_answer_is_named_and_does_not_spoil_the_checkpoint(bad, tmp_path
 
 @pytest.mark.parametrize("container", [list, pandas.Series])
 def test_a_missing_text_is_named_by_its_row(container):
-    with pytest.raises(TypeError, match="Input 0 must be a string"):
+    with pytest.raises(TypeError, match="must be a string.*See row 0 "):
         quick_fit(FastAblation(sentiment), container([None, *TEXTS]))
 
 

@@ -1,15 +1,13 @@
 """The similarity of two texts, against the sentence encoder's own."""
 
-import pickle
-
 import pytest
 import torch
 from captum.attr import IntegratedGradients, LayerIntegratedGradients
 
-from captum_amortized import FaithfulnessWarning, FastAblation, TextSimilarity, compare
-from captum_amortized.models.registry import wrap_model
+from captum_amortized import FastAblation, TextSimilarity, compare
 from tests.helpers import quick_fit, text_models
 from tests.helpers.families import TEXTS
+from tests.helpers.inside import first_estimates
 
 PAIRS = text_models.pairs(30)
 
@@ -44,14 +42,17 @@ def test_a_fixed_text_is_encoded_once_for_all_its_queries():
     assert sum(sizes) == 1 + 3 * len(pairs)  # Each passage is predicted, and then checked twice.
 
 
-def test_no_vector_outlives_a_change_of_the_weights():
+def test_no_vector_outlives_a_change_of_the_weights(tmp_path):
     model = text_models.sentence_encoder()
-    explainer = short_fit(TextSimilarity(model, fixed=0))
-    assert not pickle.loads(pickle.dumps(explainer._fitted().model._remembered))
+    wrapper = TextSimilarity(model, fixed=0)
+    explainer = short_fit(wrapper)
+    explainer.explain(PAIRS[:4])
+    explainer.save_pretrained(tmp_path)
     with torch.no_grad():
         model[0].auto_model.get_input_embeddings().weight.normal_()
-    with pytest.warns(FaithfulnessWarning, match="model has changed"):
-        found = explainer.explain(PAIRS[:4])
+    with pytest.raises(ValueError, match="model has changed"):
+        explainer.explain(PAIRS[:4])
+    found = FastAblation.from_pretrained(tmp_path, wrapper, check_model=False).explain(PAIRS[:4])
     assert [x.value for x in found] == pytest.approx(own_similarities(model, PAIRS[:4]), abs=1e-4)
 
 
@@ -71,9 +72,14 @@ def test_what_is_not_supported_is_refused():
         FastAblation(model).fit(TEXTS)
     with pytest.raises(TypeError, match="must be a SentenceTransformer"):
         TextSimilarity(*text_models.reranker())
-    model.prompts, model.default_prompt_name = {"query": "query: "}, "query"
-    with pytest.raises(ValueError, match="default prompt, here 'query', is not supported"):
-        short_fit(model)
+
+
+def test_a_default_prompt_is_read_and_is_no_feature():
+    model = text_models.sentence_encoder()
+    model.prompts, model.default_prompt_name = {"topic": "the plot: "}, "topic"
+    found = short_fit(model).explain(PAIRS[:4])
+    assert [x.value for x in found] == pytest.approx(own_similarities(model, PAIRS[:4]), abs=1e-4)
+    assert list(found[0].features) == " ".join(PAIRS[0]).split()
 
 
 @torch.no_grad()
@@ -83,9 +89,7 @@ def test_a_first_estimate_follows_the_cosine_without_the_words_last_state():
     tokens = encoder.encode(pair[1], output_value="token_embeddings")
     cosines = torch.cosine_similarity(tokens.sum(dim=0) - tokens[1:-1], query[None])
     falls = torch.cosine_similarity(tokens.sum(dim=0), query, dim=0) - cosines
-    model = wrap_model(TextSimilarity(encoder, fixed=0))
-    features = model.encode(model.all_rows([pair])).features
-    found = model.read(features, model.info.hidden_layers)[1][0, :, -1]
+    [found] = first_estimates(TextSimilarity(encoder, fixed=0), [pair])
     assert (found / found.norm()).tolist() == pytest.approx(
         (falls / falls.norm()).tolist(), abs=1e-3
     )

@@ -9,9 +9,9 @@ from captum.attr import IntegratedGradients, LayerIntegratedGradients
 from torch.testing import assert_close
 
 from captum_amortized import FastAblation, ZeroShotClassifier, compare
-from captum_amortized.models.registry import wrap_model
 from tests.helpers import quick_fit, text_models
 from tests.helpers.families import TEXTS, tiny
+from tests.helpers.inside import first_estimates
 
 TASK = "zero-shot-classification"
 LABELS = ["art", "food, drink and other things", "sport"]
@@ -103,7 +103,5 @@ def test_other_models_and_inputs_are_refused():
 def test_the_word_that_names_the_likeliest_label_has_the_highest_first_estimate(family):
     labels = ["art", "food", "sport"]
     pipeline, text = pipeline_of(family, candidate_labels=labels), "on art food sport"
-    model = wrap_model(pipeline)
-    features = model.encode(model.all_rows([text])).features
-    estimates = model.read(features, model.info.hidden_layers)[1][0, :, -1]
+    [estimates] = first_estimates(pipeline, [text])
     assert text.split()[estimates.argmax()] == pipeline(text)["labels"][0]

@@ -1,1 +1,0 @@
-"""Hugging Face sequence classifiers, and the classifiers that this package trains itself."""

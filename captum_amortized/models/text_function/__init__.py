@@ -1,1 +1,0 @@
-"""Functions from a list of strings to scores, and scikit-learn text pipelines."""

@@ -1,1 +1,0 @@
-"""The similarity of two texts under a sentence encoder."""

@@ -1,1 +1,0 @@
-"""Zero-shot classification with a model of natural language inference."""
