@@ -11,7 +11,6 @@ OLD_PYTHON := This needs Python 3.11 or newer, and $(PYTHON) is older or missing
     Install a newer one and name it, as in: make demo PYTHON=python3.12
 OLD_VENV := This needs Python 3.11 or newer, and $(VENV) has an older one. Delete it and try again.
 DEVICE ?= auto
-CHEAP_ROWS := FastAblation 'Mean attention' 'Shared words' 'Linear map'
 
 .PHONY: demo install test test-quick test-oldest lint docs package benchmarks python
 
@@ -51,33 +50,10 @@ package:
 	PYTHON=$(PYTHON) .ci/package
 
 benchmarks: $(VENV)/installed-benchmarks
-	$(BIN)/python -m benchmarks.sst2
-	$(BIN)/python -m benchmarks.texts
-	$(BIN)/python -m benchmarks.text_functions
-	$(BIN)/python -m benchmarks.text_models
-	$(BIN)/python -m benchmarks.language
-	$(BIN)/python -m benchmarks.language --data natural_questions --count 30 --rows $(CHEAP_ROWS) 'Leave one out'
-	$(BIN)/python -m benchmarks.language --data hotpotqa --count 15 --rows $(CHEAP_ROWS)
-	$(BIN)/python -m benchmarks.language --model flan_t5 --count 30 --rows $(CHEAP_ROWS) 'Leave one out'
-	$(BIN)/python -m benchmarks.language.peak_memory
-	$(BIN)/python -m benchmarks.vision
-	$(BIN)/python -m benchmarks.tabular
-	$(BIN)/python -m benchmarks.retraining
-	$(BIN)/python -m benchmarks.cost
-	$(BIN)/python -m benchmarks.scale
-	$(BIN)/python -m benchmarks.fit_time
-	$(BIN)/python -m benchmarks.html_page
-	$(BIN)/python -m benchmarks.shapley
-	$(BIN)/python -m benchmarks.readouts
-	$(BIN)/python -m benchmarks.papers --again
 	$(BIN)/python -m nltk.downloader wordnet
-	$(BIN)/python -m benchmarks.papers.words
-	$(BIN)/python -m benchmarks.shortcuts --again
-	$(BIN)/python -m benchmarks.movies --again
-	$(BIN)/python -m benchmarks.interlocking --again
-	$(BIN)/python -m benchmarks.stability
-	$(BIN)/python -m benchmarks.tables
-	$(BIN)/python -m benchmarks.plots
+	$(BIN)/python -m benchmarks all --again
+	$(BIN)/python -m benchmarks tables
+	$(BIN)/python -m benchmarks plot
 
 python:
 	@test -x $(BIN)/python || $(PYTHON) $(CHECK_VERSION) || { echo '$(OLD_PYTHON)' >&2; exit 1; }

@@ -1,8 +1,8 @@
-"""Keep slow results on disk, so that a row can be rerun alone and a stopped run can resume."""
+"""Keep slow computations on disk, so that a row can be rerun alone and a stopped run can resume."""
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from typing import Any
 
@@ -25,7 +25,7 @@ def model_key(model: PreTrainedModel) -> list[Any]:
     return [str(model.dtype), [x.flatten()[-4:].tolist() for x in model.parameters()]]
 
 
-class Store(dict[str, Any]):
+class Cache(dict[str, Any]):
     """A dict of JSON values in a file of its own for each value of ``settings``."""
 
     def __init__(self, name: str, *settings: Any) -> None:
@@ -40,6 +40,12 @@ class Store(dict[str, Any]):
         with self._path.open("a") as file:
             file.write(json.dumps(items) + "\n")
 
+    def recall(self, keys: Sequence[str], compute: Callable[[list[int]], list]) -> list:
+        """Return each key's value. ``compute`` gives the missing ones, from their indices."""
+        if new := {key: index for index, key in enumerate(keys) if key not in self}:
+            self.add(dict(zip(new, compute(list(new.values())), strict=True)))
+        return [self[key] for key in keys]
+
 
 def remember_answers(model: PreTrainedModel) -> PreTrainedModel:
     """Make a sequence classifier compute each row of token ids only once, and return it.
@@ -47,7 +53,7 @@ def remember_answers(model: PreTrainedModel) -> PreTrainedModel:
     Logits are kept on disk, and hidden states in memory. The model then has no gradients, and its
     time means nothing.
     """
-    remembering = partial(_recall, model.forward, Store("answers", model_key(model)), {})
+    remembering = partial(_recall, model.forward, Cache("answers", model_key(model)), {})
     model.forward = update_wrapper(remembering, model.forward)
     return model
 
@@ -55,7 +61,7 @@ def remember_answers(model: PreTrainedModel) -> PreTrainedModel:
 @torch.no_grad()
 def _recall(
     forward: Callable[..., SequenceClassifierOutput],
-    logits: Store,
+    logits: Cache,
     states: dict[str, Tensor],
     **keywords: Any,
 ) -> SequenceClassifierOutput:

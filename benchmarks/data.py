@@ -126,7 +126,7 @@ def snli(split: str) -> list[tuple[str, str]]:
 def admission() -> pd.DataFrame:
     """Return the 500 applicants of Graduate Admission (Acharya et al., 2019)."""
     folder = os.environ.get("CAPTUM_AMORTIZED_DATA")
-    path = Path(folder, "graduate_admission", "admission.csv") if folder else _fetch(_ADMISSION)
+    path = Path(folder, "graduate_admission", "admission.csv") if folder else fetch(_ADMISSION)
     names = ["serial", "gre", "toefl", "rating", "sop", "lor", "cgpa", "research", "chance"]
     return pd.read_csv(path, header=0, names=names, index_col="serial")
 
@@ -151,7 +151,8 @@ def stopwords() -> list[str]:
     return nltk.corpus.stopwords.words("english")
 
 
-def _fetch(url: str) -> Path:
+def fetch(url: str) -> Path:
+    """Return the path of a downloaded file. It is downloaded only once."""
     if not (path := CACHE / url.rpartition("/")[2]).exists():
         CACHE.mkdir(exist_ok=True)
         with urllib.request.urlopen(url) as response:
@@ -168,7 +169,7 @@ def _download(name: str, split: str):
 def _download_adult(split: str) -> pd.DataFrame:
     """Read the official files. The test file starts with a comment, and its labels end in dots."""
     name = "adult.data" if split == "train" else "adult.test"
-    with zipfile.ZipFile(_fetch(_ADULT)) as archive, archive.open(name) as file:
+    with zipfile.ZipFile(fetch(_ADULT)) as archive, archive.open(name) as file:
         frame = pd.read_csv(
             file, names=_ADULT_COLUMNS, skipinitialspace=True, na_values="?", comment="|"
         )
@@ -203,7 +204,7 @@ def _download_snli(split: str) -> pd.DataFrame:
 
 def _download_imagenette(split: str) -> tuple[np.ndarray, np.ndarray]:
     part, count = ("train", 600) if split == "train" else ("val", 200)
-    with tarfile.open(_fetch(_IMAGENETTE)) as archive:
+    with tarfile.open(fetch(_IMAGENETTE)) as archive:
         files = sorted(
             (x for x in archive if x.isfile() and f"/{part}/" in x.name), key=lambda x: x.name
         )
@@ -214,7 +215,7 @@ def _download_imagenette(split: str) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _download_vowels(split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    with zipfile.ZipFile(_fetch(_VOWELS)) as archive:
+    with zipfile.ZipFile(fetch(_VOWELS)) as archive:
         blocks = re.split(r"\n\s*\n", archive.read(f"ae.{split}").decode().strip())
         counts = list(map(int, archive.read(f"size_ae.{split}").split()))
     series = [np.loadtxt(block.splitlines(), dtype=np.float32) for block in blocks]
@@ -231,7 +232,7 @@ def _download_hatexplain(split: str) -> pd.DataFrame:
 
 
 def _download_movies(split: str) -> pd.DataFrame:
-    with tarfile.open(_fetch(_MOVIES)) as archive:
+    with tarfile.open(fetch(_MOVIES)) as archive:
         files = {x.name: archive.extractfile(x).read().decode() for x in archive if x.isfile()}
     rows = []
     listed = files[f"movies/{split.replace('validation', 'val')}.jsonl"]

@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.protocol import length_batches
+from benchmarks.classifiers import length_batches
 from captum_amortized import TextClassifier
 
 # The share of their ordinary gradient that attention's queries, keys and values receive.

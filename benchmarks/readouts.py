@@ -1,14 +1,10 @@
-"""Measure FastAblation's read-outs, confidence and warning against the model's real answers.
+"""Measure FastAblation's read-outs, confidence and novelty against the model's real answers.
 
-The SST-2 rows use the explainer that ``benchmarks.texts`` has fitted, if there is one.
+The SST-2 rows use the last fit of the benchmark ``texts/sst2``.
 """
 
-import argparse
 import inspect
-import math
 import random
-import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,12 +16,15 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from benchmarks import data
-from benchmarks.formatting import markdown
-from benchmarks.measuring import read_rows, record
-from benchmarks.papers.black_boxes import patch_cnn, trained
-from benchmarks.protocol import SENTIMENT_MODEL, load_classifier, timed_beside_p
-from benchmarks.tabular import adult_forest
-from captum_amortized import AmortizedAttribution, FaithfulnessWarning, FastAblation, FastSHAP
+from benchmarks.classifiers import load_classifier, timed_beside_p
+from benchmarks.papers.problems import patch_cnn, trained
+from benchmarks.results import Benchmark, read_rows
+from benchmarks.shapley import exact_shapley
+from benchmarks.tables import mean, table
+from benchmarks.tensors import adult_forest
+from benchmarks.texts import SST2, last_fit
+from captum_amortized import AmortizedAttribution, FastAblation, FastSHAP
+from captum_amortized.models.registry import with_model
 
 _N_TESTED, _N_HALVES, _N_VERIFIED, _LARGE_EFFECT, _SHORT = 100, 16, 400, 2.0, 10
 # Model-written.
@@ -52,7 +51,7 @@ class Truth:
         """Return the target's log-odds for ``(m, d)`` masks of the one input in ``row``."""
         runner = self.explainer._fitted().runner.for_call()
         if self.copy is not None:
-            runner.model = runner.model.with_model(self.copy)
+            runner.model = with_model(runner.model, self.copy)
         features = runner.model.encode(runner.model.all_rows(row)).features
         logits = runner.predict(features, keep, torch.zeros(len(keep), dtype=torch.long))
         return runner.outputs.log_odds(logits)[:, target]
@@ -86,22 +85,12 @@ def removals(truth: Truth, inputs: Any) -> dict[str, float]:
     }
 
 
-def exact_shapley(truth: Truth, inputs: Any) -> list[float]:
-    """Return all the inputs' Shapley values for their predicted classes, from every subset."""
-    exact = []
-    for i, explanation in enumerate(truth.explainer.explain(inputs)):
-        n = len(explanation.scores)
-        members = (torch.arange(2**n)[:, None] >> torch.arange(n)) & 1
-        by_size = torch.tensor([1 / (n * math.comb(n - 1, size)) for size in range(n)])
-        weights = by_size[members.sum(dim=1, keepdim=True) - members] * (2 * members - 1)
-        exact += (truth(inputs[i : i + 1], explanation.target, members.bool()) @ weights).tolist()
-    return exact
-
-
 def measure(truth: Truth, inputs: Any, n_exact: int, short: Any = None) -> dict[str, Any]:
     """Return one model's row. Exact Shapley values are for the first of ``short`` or ``inputs``."""
     explainer, short = truth.explainer, (inputs if short is None else short)[:n_exact]
-    exact = exact_shapley(truth, short)
+    exact = []
+    for i, x in enumerate(explainer.explain(short)):
+        exact += exact_shapley(partial(truth, short[i : i + 1], x.target), len(x.scores)).tolist()
     ours = [s for x in explainer.explain(short, readout="shapley") for s in x.scores]
     checked = explainer.explain(inputs[:_N_VERIFIED], verify=True)
     passed, chances = [x.check.passed for x in checked], [x.confidence for x in checked]
@@ -122,17 +111,9 @@ def _sentences() -> tuple[list[str], list[str]]:
     return texts, [text for text, size in zip(texts, sizes, strict=True) if size <= _SHORT]
 
 
-def _saved_explainer() -> Callable[[], FastAblation]:
-    """Return a function that loads a fresh copy of the default fit on SST-2."""
-    folder, classifier = data.CACHE / "explainer-sst2_test", load_classifier()
-    if not folder.exists():
-        FastAblation(classifier).fit(data.sst2("train")).save_pretrained(folder)
-    return partial(FastAblation.from_pretrained, folder, classifier)
-
-
 def _sst2() -> dict[str, Any]:
-    (texts, short), copy = _sentences(), load_classifier(SENTIMENT_MODEL, None, torch.bfloat16)
-    return measure(Truth(_saved_explainer()(), copy.model), texts, 30, short)
+    (texts, short), copy = _sentences(), SST2.bulk
+    return measure(Truth(last_fit("SST-2"), copy.model), texts, 30, short)
 
 
 def _sst2_fastshap() -> dict[str, Any]:
@@ -143,7 +124,7 @@ def _sst2_fastshap() -> dict[str, Any]:
 
 
 def _sst2_times() -> dict[str, float]:
-    explainer, texts = _saved_explainer()(), _sentences()[0][:_N_TESTED]
+    explainer, texts = last_fit("SST-2"), _sentences()[0][:_N_TESTED]
     sizes = {x.text: len(x.scores) for x in explainer.explain(texts)}
 
     def what_if(part: list[str]) -> list:
@@ -160,24 +141,22 @@ def _sst2_times() -> dict[str, float]:
     return {name: times["time_in_p"] for name, (_, times) in timed.items()}
 
 
-def _sst2_warnings() -> dict[str, Any]:
-    """Return whether each kind of text gives the warning, and how its explanations do."""
+def _sst2_novelty() -> dict[str, Any]:
+    """Return how novel each kind of text is, and how its explanations do."""
     lines = (line.strip() for line in inspect.getsource(random).splitlines())
     kinds = {
         "SST-2 test sentences": _sentences()[0][:_N_TESTED],
         "German reviews, model-written": list(_GERMAN),
         "Lines of Python's `random` module": [x for x in lines if " = " in x and "(" in x][:40],
     }
-    load, found = _saved_explainer(), {}
+    explainer, found = last_fit("SST-2"), {}
     for name, texts in kinds.items():
-        explainer = load()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", FaithfulnessWarning)
-            checks = [x.check for x in explainer.explain(texts, verify=True)]
+        explanations = explainer.explain(texts, verify=True)
+        errors = [abs(x.check.expected - x.check.measured) for x in explanations]
         found[name] = {
             "n": len(texts),
-            "warns": any("unlike" in str(x.message) for x in caught),
-            "error": round(float(np.mean([abs(x.expected - x.measured) for x in checks])), 3),
+            "novelty": [round(x.novelty, 3) for x in explanations],
+            "error": round(float(np.mean(errors)), 3),
         }
     return found
 
@@ -201,7 +180,7 @@ _ROWS = {
     "sst2": _sst2,
     "sst2_fastshap": _sst2_fastshap,
     "sst2_times": _sst2_times,
-    "sst2_warnings": _sst2_warnings,
+    "sst2_novelty": _sst2_novelty,
     "adult": _adult,
     "digits": _digits,
 }
@@ -210,13 +189,13 @@ _TITLES = {"sst2": "DistilBERT, SST-2", "adult": "Forest, Adult", "digits": "CNN
 
 def _table(measures: dict[str, str]) -> str:
     rows = read_rows("readouts")
-    lines = [[title, *(f"{rows[x][key]:.2f}" for x in _TITLES)] for key, title in measures.items()]
-    return markdown(["", *_TITLES.values()], lines)
+    columns = {title: lambda key, x=x: f"{rows[x][key]:.2f}" for x, title in _TITLES.items()}
+    return table("", {title: key for key, title in measures.items()}, columns)
 
 
 def _quality_table() -> str:
     rows = read_rows("readouts")
-    table = _table(
+    built = _table(
         {
             "ablation_correlation": '`"ablation"`: correlation with real single removals',
             "default_correlation": "The same for the default score",
@@ -228,17 +207,19 @@ def _quality_table() -> str:
     peer = _correlation(rows["sst2_fastshap"]["scores"], rows["sst2"]["exact"])
     times = "; ".join(f"{name} {time:.2f}" for name, time in rows["sst2_times"].items())
     return (
-        f"{table}\nOn the same sentences, FastSHAP's default fit correlates {peer:.2f} with the "
+        f"{built}\nOn the same sentences, FastSHAP's default fit correlates {peer:.2f} with the "
         f"exact values.\n\nTimes on SST-2, in predictions: {times}.\n"
     )
 
 
-def _warnings_table() -> str:
-    lines = (
-        [name, row["n"], "yes" if row["warns"] else "no", f"{row['error']:.2f}"]
-        for name, row in read_rows("readouts")["sst2_warnings"].items()
-    )
-    return markdown(["Inputs", "Count", "Warning", "Error in probability"], lines)
+def _novelty_table() -> str:
+    columns = {
+        "Count": "{n}",
+        "Mean novelty": mean("novelty"),
+        "Share above 0.95": lambda row: f"{np.mean(np.greater(row['novelty'], 0.95)):.0%}",
+        "Error in probability": "{error:.2f}",
+    }
+    return table("Inputs", read_rows("readouts")["sst2_novelty"], columns)
 
 
 _CONFIDENCE = {
@@ -246,20 +227,9 @@ _CONFIDENCE = {
     "mean_confidence": "Mean confidence",
     "auroc": "AUROC of the confidence",
 }
+BENCHMARKS = {"readouts": Benchmark(_ROWS, lambda run: _ROWS[run.row]())}
 TABLES = {
     "readouts": _quality_table,
     "confidence": partial(_table, _CONFIDENCE),
-    "unusual-inputs": _warnings_table,
+    "unusual-inputs": _novelty_table,
 }
-
-
-def main() -> None:
-    """Measure the requested rows. Other recorded rows stay unchanged."""
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", nargs="+", choices=_ROWS, default=list(_ROWS))
-    for name in parser.parse_args().rows:
-        record("readouts", name, _ROWS[name]())
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,8 @@
 """Compare FastSHAP and KernelShap with exact Shapley values, for nonlinear models of 12 columns."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,14 @@ from captum.attr import KernelShap
 from torch import Tensor, nn
 
 from benchmarks import data
-from benchmarks.measuring import machine, write_results
+from benchmarks.results import Benchmark, Run, read_rows
+from benchmarks.tables import measured_with, table
 from captum_amortized import FastSHAP
 
 N_FEATURES = 12
 N_TRAINING, N_TESTED = 60_000, 100
 SAMPLES = (200, 800, 3200)
+MODELS = ("ReLU network", "Formula", "Adult")
 FITS = {
     "default fit": {},
     "long fit": {"max_queries": 5_000_000, "epochs": 30, "batch_size": 256, "learning_rate": 8e-3},
@@ -52,13 +55,12 @@ def trained_network(x: Tensor, labels: Tensor, epochs: int) -> nn.Module:
 
 
 @torch.no_grad()
-def exact_shapley(model: nn.Module, x: Tensor) -> Tensor:
-    """Compute Shapley values from all 4,096 coalitions, with absent columns set to zero."""
-    members = (torch.arange(2**N_FEATURES)[:, None] >> torch.arange(N_FEATURES)) & 1
-    sizes = members.sum(dim=1, keepdim=True)
-    by_size = [1 / (N_FEATURES * math.comb(N_FEATURES - 1, size)) for size in range(N_FEATURES)]
-    weights = torch.tensor(by_size)[sizes - members] * (2 * members - 1)
-    return torch.stack([model(row * members).flatten() @ weights for row in x])
+def exact_shapley(value: Callable[[Tensor], Tensor], n: int) -> Tensor:
+    """Compute Shapley values from the ``value`` of all ``(2**n, n)`` masks of kept features."""
+    members = (torch.arange(2**n)[:, None] >> torch.arange(n)) & 1
+    by_size = torch.tensor([1 / (n * math.comb(n - 1, size)) for size in range(n)])
+    weights = by_size[members.sum(dim=1, keepdim=True) - members] * (2 * members - 1)
+    return value(members.bool()).flatten() @ weights
 
 
 def adult(split: str) -> tuple[Tensor, Tensor]:
@@ -68,16 +70,6 @@ def adult(split: str) -> tuple[Tensor, Tensor]:
     codes = whole.apply(lambda x: x if x.dtype.kind in "iuf" else x.astype("category").cat.codes)
     scaled = (codes.loc[split] - codes.loc["train"].mean()) / codes.loc["train"].std()
     return torch.tensor(scaled.to_numpy("float32")), torch.tensor(frames[split]["label"].to_numpy())
-
-
-def problems() -> Iterator[tuple[str, Any, str | None, Tensor, Tensor]]:
-    """Yield each problem's name, model, kind of output, training rows and test rows."""
-    training, tested = torch.randn(N_TRAINING, N_FEATURES), torch.randn(N_TESTED, N_FEATURES)
-    few = training[:2000]
-    yield "ReLU network", trained_network(few, formula(few) > 0, 30), None, training, tested
-    yield "Formula", formula, "regression", training, tested
-    training, labels = adult("train")
-    yield "Adult", trained_network(training, labels, 5), None, training, adult("test")[0][:N_TESTED]
 
 
 def kernel_shap(model: Any, x: Tensor, n_samples: int) -> Tensor:
@@ -98,25 +90,49 @@ def relative_error(found: Tensor, exact: Tensor) -> float:
     return round(float((found - exact).norm() / exact.norm()), 4)
 
 
-def main() -> None:
-    """Run a default fit and a long fit for each model, and measure their errors on new rows."""
+@cache
+def problem(name: str) -> tuple[Any, Tensor, Tensor, Tensor, list[float]]:
+    """Return a model, its training and test rows, the exact values, and KernelShap's errors."""
     torch.manual_seed(0)
-    results = {"machine": machine()}
-    for name, model, output, training, tested in problems():
-        exact = exact_shapley(model, tested)
-        errors = [relative_error(kernel_shap(model, tested, n), exact) for n in SAMPLES]
-        for fit, options in FITS.items():
-            explainer = FastSHAP(model, output=output).fit(training, **options)
-            error = relative_error(explainer.attribute(tested, target=0), exact)
-            results[f"{name}, {fit}"] = {
-                "relative_error": error,
-                "kernel_shap_errors": errors,
-                "samples": samples_to_match(error, errors),
-                "queries": explainer.report.queries,
-            }
-            print(name, fit, results[f"{name}, {fit}"], flush=True)
-    write_results("shapley", results)
+    model, training, tested = formula, *(torch.randn(n, N_FEATURES) for n in (N_TRAINING, N_TESTED))
+    if name == "ReLU network":
+        model = trained_network(training[:2000], formula(training[:2000]) > 0, 30)
+    elif name == "Adult":
+        (training, labels), tested = adult("train"), adult("test")[0][:N_TESTED]
+        model = trained_network(training, labels, 5)
+    exact = torch.stack(
+        [exact_shapley(lambda keep, x=x: model(x * keep), N_FEATURES) for x in tested]
+    )
+    errors = [relative_error(kernel_shap(model, tested, n), exact) for n in SAMPLES]
+    return model, training, tested, exact, errors
 
 
-if __name__ == "__main__":
-    main()
+def measure(run: Run) -> dict[str, Any]:
+    """Fit FastSHAP, and measure its error on new rows."""
+    name, fit = run.row.split(", ")
+    model, training, tested, exact, errors = problem(name)
+    explainer = FastSHAP(model, output="regression" if model is formula else None)
+    error = relative_error(explainer.fit(training, **FITS[fit]).attribute(tested, target=0), exact)
+    return {
+        "relative_error": error,
+        "kernel_shap_errors": errors,
+        "samples": samples_to_match(error, errors),
+        "queries": explainer.report.queries,
+    }
+
+
+def _table() -> str:
+    def errors(row: dict) -> str:
+        return ", ".join(f"{error:.3f}" for error in row["kernel_shap_errors"])
+
+    columns = {
+        "FastSHAP error ↓": "{relative_error:.3f}",
+        "KernelShap error with 200, 800 and 3,200 samples": errors,
+        "KernelShap samples to match FastSHAP ↑": "{samples:,}",
+        "Queries": "{queries:,}",
+    }
+    return table("Model", read_rows("shapley"), columns) + measured_with("shapley")
+
+
+BENCHMARKS = {"shapley": Benchmark([f"{name}, {fit}" for name in MODELS for fit in FITS], measure)}
+TABLES = {"shapley": _table}

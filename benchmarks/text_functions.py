@@ -1,21 +1,29 @@
 """Measure the default explainer on scikit-learn text pipelines, beside the ``lime`` package."""
 
-import argparse
 import random
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from captum.attr import FeatureAblation
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline, make_pipeline
 
 from benchmarks import data
-from benchmarks.measuring import record
+from benchmarks.classifiers import faithfulness
+from benchmarks.results import Benchmark, Run, read_rows
+from benchmarks.tables import (
+    DEFAULT,
+    difference,
+    interval,
+    mean,
+    measured_with,
+    ours_in_bold,
+    table,
+)
+from benchmarks.timing import cpu_timed
 from captum_amortized import Explanation, FastAblation, TextFunction, compare
 
 #: For each data set, how many test texts are explained.
@@ -66,49 +74,52 @@ def lime_explanations(model: CountingPipeline, texts: list[str]) -> list[Explana
     return explanations
 
 
+PEERS = {
+    "Random": partial(captum_explanations, "random"),
+    "FeatureAblation": partial(captum_explanations, FeatureAblation),
+    "lime": lime_explanations,
+}
+
+
 def with_cost(model: CountingPipeline, call: Callable[[], Any]) -> tuple[Any, dict[str, float]]:
     """Return a call's result, with its processor time and the strings that it sent."""
-    started, before = time.process_time(), model.n_strings
-    result = call()
-    return result, {"seconds": time.process_time() - started, "strings": model.n_strings - before}
+    before, (result, seconds) = model.n_strings, cpu_timed(call)
+    return result, {"seconds": seconds, "strings": model.n_strings - before}
 
 
-def measure(task: str, name: str) -> dict[str, Any]:
+def measure(task: str, run: Run) -> dict[str, Any]:
     """Train the task's pipeline, explain its test texts with one method, and score the result."""
     train = data.table(task, "train").sort_values("text")
     texts = random.Random(0).sample(sorted(data.table(task, "test")["text"]), TASKS[task])
     pipeline = make_pipeline(TfidfVectorizer(), LogisticRegression(C=10, max_iter=1000))
     model, row = CountingPipeline(pipeline.fit(train["text"], train["label"])), {}
-    if name == "FastAblation":
-        explainer, row["fit"] = with_cost(
-            model, partial(FastAblation(model).fit, train["text"], show_progress=False)
-        )
-        explain = explainer.explain
-    elif name == "lime":
-        explain = partial(lime_explanations, model)
-    else:
-        explain = partial(
-            captum_explanations, "random" if name == "Random" else FeatureAblation, model
-        )
+    if run.row == DEFAULT:
+        fit = partial(FastAblation(model).fit, train["text"], show_progress=False)
+        explainer, row["fit"] = with_cost(model, fit)
+    explain = explainer.explain if run.row == DEFAULT else partial(PEERS[run.row], model)
     explanations, cost = with_cost(model, partial(explain, texts))
-    found = compare(pipeline, texts, {name: explanations}, show_progress=False)
-    for metric in ("comprehensiveness", "sufficiency"):
-        row[metric] = found.values(name, metric)[0].round(3).tolist()
+    found = faithfulness(pipeline, texts, explanations)
+    row |= {metric: found[metric] for metric in ("comprehensiveness", "sufficiency")}
     return row | {key: total / len(texts) for key, total in cost.items()}
 
 
-def main() -> None:
-    """Measure the requested rows. Other recorded rows stay unchanged."""
-    rows = ["Random", "FeatureAblation", "lime", "FastAblation"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--rows", nargs="+", choices=rows, default=rows)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    for task in options.tasks:
-        for name in options.rows:
-            record(f"tfidf_{task}", name, measure(task, name))
+def _table(name: str) -> str:
+    rows = read_rows(name)
+    ours, ablation = rows[DEFAULT], rows["FeatureAblation"]
+    columns = {
+        "Comprehensiveness ↑": interval("comprehensiveness"),
+        "Difference from FeatureAblation": difference("comprehensiveness", ablation, "+.2f"),
+        "Sufficiency ↓": mean("sufficiency"),
+        "Strings sent per text": "{strings:,.0f}",
+        "Time per text (ms)": mean("seconds", ",.1f", 1000),
+    }
+    share = np.mean(ours["comprehensiveness"]) / np.mean(ablation["comprehensiveness"])
+    summary = (
+        f"\n{DEFAULT} reaches {share:.0%} of FeatureAblation's comprehensiveness, after a fit that "
+        f"sent {ours['fit']['strings']:,} strings and took {ours['fit']['seconds']:.0f} s."
+    )
+    return table("Method", ours_in_bold(rows), columns) + summary + measured_with(name)
 
 
-if __name__ == "__main__":
-    main()
+BENCHMARKS = {f"tfidf/{x}": Benchmark([*PEERS, DEFAULT], partial(measure, x)) for x in TASKS}
+TABLES = {f"tfidf_{x}": partial(_table, f"tfidf/{x}") for x in TASKS}

@@ -1,13 +1,10 @@
 """Measure the default explainer on each kind of text model that is not a stock classifier."""
 
-import argparse
+import math
 import random
-import statistics
-import time
-import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +14,18 @@ from captum.attr import FeatureAblation, IntegratedGradients
 from sklearn.linear_model import LogisticRegression
 
 from benchmarks import data, passages
-from benchmarks.formatting import markdown, with_interval
-from benchmarks.measuring import read_results, read_rows, record, seconds
-from benchmarks.protocol import has_bfloat16, predict_plainly
+from benchmarks.classifiers import faithfulness, has_bfloat16, predict_plainly
+from benchmarks.results import Benchmark, Run, read_rows
+from benchmarks.tables import (
+    DEFAULT,
+    interval,
+    mean,
+    measured_with,
+    ours_in_bold,
+    table,
+    with_interval,
+)
+from benchmarks.timing import cpu_timed, median_time_in_p, wall_seconds
 from captum_amortized import (
     FastAblation,
     QuestionAnswerer,
@@ -28,22 +34,20 @@ from captum_amortized import (
     TokenClassifier,
     ZeroShotClassifier,
     compare,
+    explain,
+    metrics,
 )
-from captum_amortized.core.containers import chunks
-from captum_amortized.core.precision import AS_GIVEN, BFLOAT16, ONEDNN, faster_paths, numeric_path
-from captum_amortized.metrics import aopc_comprehensiveness
-from captum_amortized.metrics.curves import FOUR_SHARES
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-METHODS = ("Random", "FeatureAblation", "IntegratedGradients", "FastAblation")
-ROWS = (*METHODS, "Time")
+METHODS = ("Random", "IntegratedGradients", "FeatureAblation", DEFAULT)
 N_TESTED = 50
 
-_RESULTS = "text_models"
 _TOPICS = ["world news", "sports", "business", "science and technology"]
 _EXAMPLES_PER_INTENT = 16
 _FIT_SECONDS = 285
+_N_ROUTED, _N_RANKED = 600, 150
 _TIMED_SECONDS, _BATCH_SIZES = 5, (8, 32)
+MEAN = {"comprehensiveness": partial(metrics.aopc_comprehensiveness, k=(0.05, 0.1, 0.2, 0.5))}
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ def entities() -> Task:
     by_text = {x.text: x for x in found if x.phrase != x.text.strip()}
 
     def training() -> list:
-        with _fastest(BFLOAT16):
+        with torch.autocast("cpu", enabled=has_bfloat16()):
             return model.entities(passages.web_sentences("train"))
 
     def predict(inputs: list) -> None:
@@ -159,42 +163,38 @@ def answers() -> Task:
     return _of_questions(model, "xquad", partial(predict_plainly, model))
 
 
-#: Each task with its name in the table, the cheapest first.
+#: The function that loads each task and its title, the cheapest first.
 TASKS = {
-    intents: "Encoder with a head, Banking77",
-    entities: "Entities, Universal NER",
-    reranker: "Reranker, Natural Questions",
-    similarity: "Similarity, Natural Questions",
-    zero_shot: "Zero-shot, AG News",
-    answers: "Answers, XQuAD",
+    "intents": (cache(intents), "Encoder with a head, Banking77"),
+    "entities": (cache(entities), "Entities, Universal NER"),
+    "reranker": (cache(reranker), "Reranker, Natural Questions"),
+    "similarity": (cache(similarity), "Similarity, Natural Questions"),
+    "zero-shot": (cache(zero_shot), "Zero-shot, AG News"),
+    "answers": (cache(answers), "Answers, XQuAD"),
 }
 
 
-def measure(task: Task, method: str) -> dict[str, Any]:
+def measure(load: Callable[[], Task], run: Run) -> dict[str, Any]:
     """Return a method's comprehensiveness on each input and any fit's cost; or the times."""
-    if method == "Time":
+    task, row = load(), {}
+    if run.row == "Time":
         return measure_time(task)
-    row: dict[str, Any] = {}
-    if method == "FastAblation":
+    if run.row == DEFAULT:
         entry, row = _fit_and_explain(task)
-    elif method == "IntegratedGradients":
+    elif run.row == "IntegratedGradients":
         # Its fifty steps run in bfloat16 where the processor has it. Its time is not reported.
         with torch.autocast("cpu", enabled=has_bfloat16()):
             model = task.differentiable or task.model
-            entry = compare(model, task.tested, {"": IntegratedGradients}, metrics=()).explanations(
-                ""
-            )
+            found = compare(model, task.tested, {"": IntegratedGradients}, metrics=())
+        entry = found.explanations("")
     else:
-        entry = "random" if method == "Random" else FeatureAblation
-    metric = {"mean": partial(aopc_comprehensiveness, k=FOUR_SHARES)}
-    with _fastest(ONEDNN):  # It is float32 too.
-        found = compare(task.model, task.tested, {"": entry}, metrics=metric)
-    return row | {"comprehensiveness": found.values("", "mean")[0].astype(float).round(4).tolist()}
+        entry = "random" if run.row == "Random" else FeatureAblation
+    return row | faithfulness(task.model, task.tested, entry, metrics=MEAN)
 
 
 def _fit_and_explain(task: Task) -> tuple[list, dict[str, Any]]:
     explainer, training = FastAblation(task.model), task.training()
-    fit_seconds = seconds(partial(explainer.fit, training, max_seconds=_FIT_SECONDS))
+    fit_seconds = wall_seconds(explainer.fit, training, max_seconds=_FIT_SECONDS)
     return explainer.explain(task.tested), {
         "fit_seconds": round(fit_seconds),
         "queries": explainer.report.queries,
@@ -208,71 +208,85 @@ def measure_time(task: Task) -> dict[str, float]:
     So few inputs leave much padding in large batches, so P is that of the faster batch size.
     """
     explainer = FastAblation(task.model).fit(task.tested, max_queries=100, epochs=1)
-    inputs = sorted(task.tested, key=lambda x: len("".join(getattr(x, "text", x))))
+    ordered = sorted(task.tested, key=lambda x: len("".join(getattr(x, "text", x))))
 
-    def plain_seconds(size: int) -> float:
-        return sum(_cpu_seconds(task.predict, part) for part in chunks(inputs, size))
+    def predict(size: int, inputs: list) -> None:
+        for start in range(0, len(inputs), size):
+            task.predict(inputs[start : start + size])
 
-    size, plain, ratios = min(_BATCH_SIZES, key=plain_seconds), [], []
-    while sum(plain) < _TIMED_SECONDS:  # The two alternate, since the machine's speed varies.
-        plain.append(plain_seconds(size))
-        ratios.append(_cpu_seconds(explainer.explain, task.tested) / plain[-1])
+    seconds, size = min((cpu_timed(predict, size, ordered)[1], size) for size in _BATCH_SIZES)
+    repeats = [ordered] * math.ceil(_TIMED_SECONDS / seconds)
     return {
-        "p_ms": round(1000 * statistics.median(plain) / len(inputs), 1),
-        "time_in_p": round(statistics.median(ratios), 2),
+        "p_ms": round(1000 * seconds / len(ordered), 1),
+        "time_in_p": median_time_in_p(explainer.explain, partial(predict, size), repeats),
     }
 
 
-def _cpu_seconds(function: Callable[..., object], *arguments: Any, **keywords: Any) -> float:
-    return timeit.timeit(
-        partial(function, *arguments, **keywords), timer=time.process_time, number=1
-    )
+def measure_rivals(run: Run) -> dict[str, Any]:
+    """Correlate each text's scores with its single removals, for three kinds of class."""
+    task, frame = TASKS["intents"][0](), data.table("banking77", "test")
+    frame = frame.sort_values("text").sample(_N_ROUTED, random_state=0)
+    texts, truths = list(frame["text"]), list(map(int, frame["label"]))
+    unfitted = partial(explain, task.differentiable, show_progress=False)
+    if run.row == DEFAULT:
+        scored = FastAblation(task.model).fit(task.training(), show_progress=False).explain
+    else:
+        scored = partial(unfitted, queries=0)
+    ranked = [np.argsort(x.probabilities)[::-1].tolist() for x in scored(texts)]
+    wrong = [i for i, truth in enumerate(truths) if ranked[i][0] != truth]
+    asked = {
+        "predicted": {i: ranked[i][0] for i in range(_N_RANKED)},
+        "runner_up": {i: ranked[i][1] for i in range(_N_RANKED)},
+        "true": {i: truths[i] for i in wrong},
+    }
 
+    def correlations(classes: dict[int, int]) -> list[float]:
+        arguments = [texts[i] for i in classes], list(classes.values())
+        found = scored(*arguments)
+        real = compare(
+            task.model, arguments[0], [FeatureAblation], target=arguments[1], metrics=()
+        ).explanations("FeatureAblation")
+        pairs = zip(found, real, strict=True)
+        return [round(np.corrcoef(x.scores, y.scores)[0, 1], 3) for x, y in pairs]
 
-def _fastest(path: str) -> Any:
-    return numeric_path(path if path in faster_paths(torch.device("cpu")) else AS_GIVEN)
+    return {name: correlations(classes) for name, classes in asked.items()}
 
 
 def _table() -> str:
-    recorded, lines = read_rows(_RESULTS), []
-    for make, label in TASKS.items():
-        *rows, timed = (recorded.get(f"{make.__name__}/{name}") for name in ROWS)
-        if not (timed and all(rows)):
-            continue
-        chance, ablation, gradients, ours = (np.array(x["comprehensiveness"]) for x in rows)
-        lines.append(
-            [
-                label,
-                *(f"{x.mean():.3f}" for x in (chance, gradients, ablation, ours)),
-                f"{ours.mean() / ablation.mean():.0%}",
-                with_interval(ours - ablation, "+.3f"),
-                with_interval(ours - gradients, "+.3f"),
-                f"{timed['time_in_p']:.2f}",
-                f"{rows[-1]['fit_seconds']} s, {rows[-1]['queries']:,} queries",
-            ]
-        )
-    header = ["Model", "Random", "Integrated gradients", "FeatureAblation", "FastAblation"]
-    header += ["Share of FeatureAblation's", "Difference from FeatureAblation"]
-    header += ["Difference from integrated gradients", "Time (P)", "Fit"]
-    return f"{markdown(header, lines)}\nMeasured with {read_results(_RESULTS)['machine']}.\n"
+    def line(name: str) -> dict[str, Any]:
+        rows = read_rows(f"text-models/{name}")
+        values = {method: np.array(rows[method]["comprehensiveness"]) for method in METHODS}
+        return values | rows[DEFAULT] | rows["Time"]
+
+    def ours_minus(peer: str, row: dict) -> str:
+        return with_interval(row[DEFAULT] - row[peer], "+.3f")
+
+    means = {x.replace("Gradients", " gradients"): mean(x, ".3f") for x in METHODS}
+    columns = {
+        "Share of FeatureAblation's": lambda x: (
+            f"{x[DEFAULT].sum() / x['FeatureAblation'].sum():.0%}"
+        ),
+        "Difference from FeatureAblation": partial(ours_minus, "FeatureAblation"),
+        "Difference from integrated gradients": partial(ours_minus, "IntegratedGradients"),
+        "Time (P)": "{time_in_p:.2f}",
+        "Fit": "{fit_seconds} s, {queries:,} queries",
+    }
+    lines = {title: line(name) for name, (_, title) in TASKS.items()}
+    return table("Model", lines, means, columns) + measured_with("text-models/answers")
 
 
-TABLES = {"text-models": _table}
+def _rivals_table() -> str:
+    titles = {
+        "predicted": "Predicted class",
+        "runner_up": "Runner-up",
+        "true": "True class of a mistake",
+    }
+    columns = {title: interval(key) for key, title in titles.items()}
+    return table("Correlation ↑", ours_in_bold(read_rows("rivals")), columns)
 
 
-def main() -> None:
-    """Measure the requested rows. Other recorded rows stay unchanged."""
-    tasks = {make.__name__: make for make in TASKS}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=tasks, default=list(tasks))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS)
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    for name in options.tasks:
-        task = tasks[name]()
-        for method in options.rows:
-            record(_RESULTS, f"{name}/{method}", measure(task, method))
-
-
-if __name__ == "__main__":
-    main()
+BENCHMARKS = {
+    f"text-models/{name}": Benchmark([*METHODS, "Time"], partial(measure, load))
+    for name, (load, _) in TASKS.items()
+} | {"rivals": Benchmark(["explain, queries=0", DEFAULT], measure_rivals)}
+TABLES = {"text-models": _table, "rivals": _rivals_table}

@@ -1,1 +1,1 @@
-"""Repeat the papers' experiments on similar classifiers: ``python -m benchmarks.papers``."""
+"""Repeat the experiments of the papers behind the methods, on similar classifiers."""

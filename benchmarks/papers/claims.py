@@ -4,15 +4,11 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.formatting import markdown
-from benchmarks.interlocking import BIASES
-from benchmarks.measuring import read_rows
-from benchmarks.papers import fidelity
+from benchmarks.papers.accuracy import DATA, FIDELITY, PUBLISHED_FIDELITY
+from benchmarks.papers.rationales import BIASES, PUBLISHED_F1
 from benchmarks.papers.settings import SETTINGS
-from benchmarks.rationale_tables import PUBLISHED_F1
-from benchmarks.seeds import read_runs, with_range
-
-DATA = {"imdb": "IMDB", "yelp": "Yelp", "mnist": "MNIST", "fashion": "Fashion-MNIST"}
+from benchmarks.results import read_rows, read_runs
+from benchmarks.tables import table, with_range
 
 
 @dataclass(frozen=True)
@@ -50,11 +46,11 @@ class Claim:
 
 
 def _each(results: str, row: str, figure: Callable[..., float]) -> list[float]:
-    return [figure(run) for run in read_runs(f"{results}_test").get(row, [])]
+    return [figure(run) for run in read_runs(results).get(row, [])]
 
 
 def _share(title: str, row: str, way: str = "selected") -> list[float]:
-    return _each(title, row, lambda run: 100 * run[way] / run["n"])
+    return _each(f"accuracy/{title}", row, lambda run: 100 * run[way] / run["n"])
 
 
 def _minus(first: list[float], second: list[float]) -> list[float]:
@@ -85,14 +81,14 @@ def _aim() -> Iterator[Claim]:
         "admission": "Admission",
     }.items():
         yield _accuracy(f"Post-hoc accuracy on {data}", title, "AIM")
-    words = read_rows("words_imdb-gru_test")
+    words = read_rows("words/imdb-gru")
     for other, published in {"L2X": 14.8, "VIBI": 42.8, "Lime": 20.6}.items():
         lead = 100 * (words["AIM"]["faithfulness"] - words[other]["faithfulness"])
         yield Claim(f"Its lead over {other} on IMDB", published, [lead], no_effect=0)
     yield _gain("The gain from its selector's masks", "imdb-gru", "AIM", "AIM on random masks")
     yield Claim("Stop words among IMDB's top words ↓", 8.2, [100 * words["AIM"]["purity"]], -1)
     for title, data, published in [("imdb-gru", "IMDB", 98.5), ("ag-news", "AG News", 73.1)]:
-        ours = 100 * statistics.mean(read_rows(f"words_{title}_test")["AIM"]["per_class"])
+        ours = 100 * statistics.mean(read_rows(f"words/{title}")["AIM"]["per_class"])
         yield Claim(f"Faithfulness for any class on {data}", published, [ours])
 
 
@@ -110,9 +106,9 @@ def _meed() -> Iterator[Claim]:
         ("FU-A", "imdb", 1, -1),
         ("SEN", "mnist", 2, -1),
     ]:
-        key = fidelity.KEYS[i]
-        ours = _each(title, "MEED", lambda run, key=key: 100 * run[key])
-        published = fidelity.PUBLISHED[title]["MEED"][i]
+        key = list(FIDELITY)[i]
+        ours = _each(f"accuracy/{title}", "MEED", lambda run, key=key: 100 * run[key])
+        published = PUBLISHED_FIDELITY[title]["MEED"][i]
         yield Claim(f"{text} on {DATA[title]}{' ↓' * (better < 0)}", published, ours, better)
 
 
@@ -137,10 +133,10 @@ def _shortcuts() -> Iterator[Claim]:
 
 def _a2r() -> Iterator[Claim]:
     def first(row: str) -> list[float]:
-        return _each("interlocking", row, lambda run: 100 * run["first"])
+        return _each("rationales/interlocking", row, lambda run: 100 * run["first"])
 
     for name, published in PUBLISHED_F1.items():
-        ours = _each("movies", name, lambda run: 100 * statistics.mean(run["f1"]))
+        ours = _each("rationales/movies", name, lambda run: 100 * statistics.mean(run["f1"]))
         yield Claim(f"{name}'s token F1 on Movies", published, ours, tolerance=1)
     # The published figures are the means of RNP's column less A2R's, in each half of Table 2.
     gaps = _minus(first("skew 20 RNP"), first("skew 20 A2R"))
@@ -155,7 +151,7 @@ def _a2r() -> Iterator[Claim]:
 
 def _seat() -> Iterator[Claim]:
     """The published figures are ratios of those in Tables 1 and 2, for the BiLSTM on SST."""
-    rows = read_rows("stability_sst2_test")
+    rows = read_rows("stability/sst2")
     for name, label in [("SEAT, the paper's objective", "Its objective"), ("SEAT", "Our default")]:
         measured = [rows[name]] if name in rows else []
         for text, key, other, published, better in [
@@ -179,12 +175,15 @@ _PAPERS = {
 }
 
 
-def table() -> str:
-    """Return every claim, under the name of its paper."""
-    lines = []
+def _table() -> str:
+    headings, lines = ("Paper", "Ours", "Seeds", "Verdict"), []
     for paper, claims in _PAPERS.items():
-        lines.append([f"**{paper}**", "", "", "", ""])
+        lines.append((f"**{paper}**", dict.fromkeys(headings, "")))
         for x in claims():
             ours = (with_range(x.ours, x.style), len(x.ours)) if x.ours else ("", "")
-            lines.append([x.text, f"{x.published:{x.style}}", *ours, x.verdict])
-    return markdown(["Claim", "Paper", "Ours", "Seeds", "Verdict"], lines)
+            cells = f"{x.published:{x.style}}", *ours, x.verdict
+            lines.append((x.text, dict(zip(headings, cells, strict=True))))
+    return table("Claim", lines)
+
+
+TABLES = {"claims": _table}

@@ -12,7 +12,7 @@ from typing import Any
 from captum.attr import InputXGradient, IntegratedGradients, LayerGradientXActivation
 from torch import Tensor
 
-from benchmarks.papers import black_boxes, problems
+from benchmarks.papers import problems
 from benchmarks.papers.problems import Problem
 from captum_amortized import AIM, INVASE, L2X, MEED, VIBI, AmortizedAttribution, CXPlain, Distilled
 from captum_amortized.training import Batch
@@ -55,7 +55,7 @@ class Setting:
     Attributes:
         problem: Loads the model and the data.
         k: How many features are selected.
-        references: The controls and per-input methods, by their names in ``references.ENTRIES``.
+        peers: The controls and per-input methods, by their names in ``peers.ENTRIES``.
         rows: The fits of this package's methods, by the name of their row.
         published: The papers' post-hoc accuracy, in per cent, by the name of the row.
         packed: Whether to also evaluate the top words moved to the front, in order of score.
@@ -64,7 +64,7 @@ class Setting:
 
     problem: Callable[[], Problem]
     k: int
-    references: tuple[str, ...]
+    peers: tuple[str, ...]
     rows: dict[str, Row]
     published: dict[str, float] = field(default_factory=dict)
     packed: bool = False
@@ -73,14 +73,14 @@ class Setting:
     @property
     def names(self) -> list[str]:
         """The table's rows, in order."""
-        return [*self.references, *self.rows]
+        return [*self.peers, *self.rows]
 
 
 class _RankedBySelector(AIM):
     """AIM, with its selector's logits in place of its weights."""
 
     def score(self, batch: Batch) -> Tensor:
-        return self._selector_logits(batch)
+        return self.networks["selector"](batch)[..., 0]
 
 
 def _selector(method: type[AmortizedAttribution], **keywords: Any) -> Builder:
@@ -128,7 +128,7 @@ _IMDB = partial(problems.text, "imdb", length=400)
 
 SETTINGS = {
     "imdb": Setting(
-        partial(_IMDB, black_boxes.TextCNN),
+        partial(_IMDB, problems.TextCNN),
         10,
         (*_ON_TEXT, "INFD"),
         {
@@ -150,7 +150,7 @@ SETTINGS = {
         | {"MEED without the prior": 98.4, "L2X given the prediction": 48.8, "INFD": 40.5},
     ),
     "yelp": Setting(
-        partial(problems.text, "yelp_reviews", black_boxes.TextCNN, length=200, epochs=6),
+        partial(problems.text, "yelp_reviews", problems.TextCNN, length=200, epochs=6),
         5,
         _ON_TEXT,
         {
@@ -167,7 +167,7 @@ SETTINGS = {
         | {"MEED": 99.3, "Pretraining": 99.0, "Weighting": 87.7, "L2X given the prediction": 77.8},
     ),
     "mnist": Setting(
-        partial(problems.image, "mnist", black_boxes.pixel_cnn, (3, 8), epochs=2),
+        partial(problems.image, "mnist", problems.pixel_cnn, (3, 8), epochs=2),
         25,
         (*_WITH_MEAN_FILL, "INFD"),
         {
@@ -186,7 +186,7 @@ SETTINGS = {
         | {"INFD": 89.6},
     ),
     "fashion": Setting(
-        partial(problems.image, "fashion_mnist", black_boxes.pixel_cnn, (2, 6), epochs=5),
+        partial(problems.image, "fashion_mnist", problems.pixel_cnn, (2, 6), epochs=5),
         64,
         (*_WITH_MEAN_FILL, "INFD"),
         {
@@ -206,7 +206,7 @@ SETTINGS = {
         | {"INFD": 100.0},
     ),
     "imdb-gru": Setting(
-        partial(_IMDB, black_boxes.BiGRU, rate=5e-3),
+        partial(_IMDB, problems.BiGRU, rate=5e-3),
         10,
         (*_ON_TEXT, "FI"),
         {
@@ -222,7 +222,7 @@ SETTINGS = {
         partial(
             problems.text,
             "hatexplain",
-            black_boxes.TransformerOverLSTM,
+            problems.TransformerOverLSTM,
             length=50,
             classes=(1, 0, 1),
         ),
@@ -234,7 +234,7 @@ SETTINGS = {
         curve=(1, 2, 5, 10, 20, 50),
     ),
     "ag-news": Setting(
-        partial(problems.text, "ag_news", black_boxes.TextCNN, length=64, n_words=10_000),
+        partial(problems.text, "ag_news", problems.TextCNN, length=64, n_words=10_000),
         10,
         _ON_TEXT,
         {"AIM": Row(_aim(beta=1e-4), 80_000, 3)},
@@ -243,21 +243,21 @@ SETTINGS = {
         curve=(1, 2, 5, 10, 20, 50),
     ),
     "mnist-patches": Setting(
-        partial(problems.image, "mnist", black_boxes.patch_cnn, (0, 1, 2), epochs=1, patch=7),
+        partial(problems.image, "mnist", problems.patch_cnn, (0, 1, 2), epochs=1, patch=7),
         5,
         _ON_IMAGES,
         {"AIM": Row(_aim(alpha=0.5), 20_000, 3)},
         {"AIM": 92.7},
     ),
     "mnist-pixels": Setting(
-        partial(problems.image, "mnist", black_boxes.patch_cnn, (0, 1, 2), epochs=1),
+        partial(problems.image, "mnist", problems.patch_cnn, (0, 1, 2), epochs=1),
         200,
         ("Random", "Fixed masks", "Integrated gradients", "KernelShap"),
         {"AIM": Row(_aim(alpha=0.5), 20_000, 3)},
         {"Integrated gradients": 99.1, "KernelShap": 67.3, "AIM": 96.2},
     ),
     "fashion-pixels": Setting(
-        partial(problems.image, "fashion_mnist", black_boxes.patch_cnn, (0, 1, 2), epochs=1),
+        partial(problems.image, "fashion_mnist", problems.patch_cnn, (0, 1, 2), epochs=1),
         200,
         ("Random", "Fixed masks", "Integrated gradients", "KernelShap"),
         {"AIM": Row(_aim(alpha=0.5), 100_000, 3)},

@@ -1,0 +1,5 @@
+"""The entry point of ``python -m benchmarks``."""
+
+from benchmarks.command import main
+
+main()

@@ -1,1 +1,0 @@
-"""Attributing the answers of language models to the sentences of their contexts."""
