@@ -17,10 +17,12 @@ from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_runs
 from benchmarks.tables import table, with_range
 from captum_amortized import AmortizedAttribution, compare, diagnostics, metrics
 from captum_amortized.diagnostics import Comparison
+from captum_amortized.training import Batch
 
 N_SAMPLED = 100
 DATA = {"imdb": "IMDB", "yelp": "Yelp", "mnist": "MNIST", "fashion": "Fashion-MNIST"}
 FIDELITY = {"fs_a": "FS-A ↑", "fu_a": "FU-A ↓", "sen": "SEN ↓"}
+_ON_LOGITS = {"sen_logits": "SEN on logits ↓", "sen_last": "The same, one perturbation ↓"}
 #: Tables 1, 3 and 4 of the MEED paper: FS-A, FU-A and SEN, in per cent.
 PUBLISHED_FIDELITY = {
     "imdb": {"L2X": (89.1, 83.8, None), "VIBI": (90.1, 82.6, None), "MEED": (98.7, 81.8, None)},
@@ -71,6 +73,34 @@ def agreements(
     return {name: found.values("", name)[0] for name in chosen}
 
 
+@torch.no_grad()
+def selector_logits(
+    explainer: AmortizedAttribution, images: Any, additional_forward_args: Any
+) -> Tensor:
+    """Return a selector's logits, with the prediction held at that of the unperturbed images."""
+    [images], [outputs] = (
+        x if isinstance(x, tuple) else (x,) for x in (images, additional_forward_args)
+    )
+    selector, logits = explainer.networks["explainer"], []
+
+    def hold(_: object, arguments: tuple[Batch]) -> None:
+        arguments[0].outputs = outputs[sum(map(len, logits)) :][: len(arguments[0])]
+
+    with (
+        selector.register_forward_pre_hook(hold),
+        selector.register_forward_hook(lambda _, __, result: logits.append(result)),
+    ):
+        explainer.attribute(images)
+    return torch.cat(logits).view_as(images)
+
+
+def fixed_share(scores: Tensor, classes: Tensor, k: int) -> float:
+    """Return the share of the top pixels that are among the ``k`` commonest in their class."""
+    top = torch.zeros_like(scores.flatten(1)).scatter(1, scores.flatten(1).topk(k).indices, 1)
+    commonest = sum(top[classes == c].sum(dim=0).topk(k).values.sum() for c in classes.unique())
+    return round(float(commonest / top.sum()), 4)
+
+
 def fidelity(
     problem: Problem, explainer: AmortizedAttribution, inputs: Tensor, scores: Tensor, seed: int
 ) -> dict[str, float]:
@@ -80,13 +110,12 @@ def fidelity(
     found = {key: metric(*arguments, **keywords) for key, metric in _METRICS.items()}
     if not problem.is_text:
         torch.manual_seed(seed)
-        found["sen"] = sensitivity_max(
-            explainer.attribute,
-            inputs[:N_SAMPLED],
-            perturb_radius=0.2,
-            n_perturb_samples=50,
-            max_examples_per_batch=N_SAMPLED,
-        )
+        images, logits = inputs[:N_SAMPLED], partial(selector_logits, explainer)
+        sensitivity = partial(sensitivity_max, perturb_radius=0.2, max_examples_per_batch=N_SAMPLED)
+        found["sen"] = sensitivity(explainer.attribute, images, n_perturb_samples=50)
+        for key, count in {"sen_logits": 50, "sen_last": 1}.items():
+            held = {"additional_forward_args": problem.model(images)}
+            found[key] = sensitivity(logits, images, n_perturb_samples=count, **held)
     return {key: round(float(values.float().mean()), 4) for key, values in found.items()}
 
 
@@ -117,6 +146,9 @@ def measure(title: str, run: Run) -> dict[str, Any]:
     else:
         explainer = row.fit(problem, setting.k, seed)
         entry, further = explainer.attribute(inputs), {"examples": explainer.report.n_trained}
+        if setting.fixed_pixels:
+            further["fixed"] = fixed_share(entry, problem.predict(inputs), setting.k)
+            further["warned"] = any("positions" in x for x in explainer.report.warnings)
         if name in PUBLISHED_FIDELITY.get(title, ()):
             further |= fidelity(problem, explainer, inputs, entry, seed)
     agreeing = partial(agreements, problem, inputs, entry, seed=seed)

@@ -90,14 +90,23 @@ def plausibility(scores: list[np.ndarray], annotations: list[np.ndarray]) -> dic
     }
 
 
-def _fit_on_reviews(explainer: Any, **options: Any) -> Any:
-    """Train on the reviews' labels, without using the marked evidence."""
+def _fit_on_reviews(explainer: Any, passage: int | None = None, **options: Any) -> Any:
+    """Train on the reviews' labels, without using the marked evidence.
+
+    With ``passage``, the reviews are cut into passages of that many tokens, each with its review's
+    label.
+    """
     texts, training = reviews("train")
+    labels = list(training["label"])
+    if passage:
+        parts = [np.array_split(x, -(-len(x) // passage)) for x in training["tokens"]]
+        texts = [" ".join(tokens) for review in parts for tokens in review]
+        labels = np.repeat(labels, list(map(len, parts)))
     # The benchmark does not use the fit's report, so a few validation reviews are enough.
     validation_texts, validation = (x[:8] for x in reviews("validation"))
     return explainer.fit(
         texts,
-        labels=training["label"],
+        labels=labels,
         validation=validation_texts,
         validation_labels=validation["label"],
         **options,

@@ -30,10 +30,11 @@ class Row:
     mean_fill: bool = False
     learning_rate: float | None = None
     batch_size: int = 32
+    most_examples: int | None = None
 
     def fit(self, problem: Problem, k: int, seed: int = 0) -> AmortizedAttribution:
         """Build the explainer, and fit it on the problem's training rows."""
-        training, labels = problem.splits["train"]
+        training, labels = (x[: self.most_examples] for x in problem.splits["train"])
         return self.build(problem, k).fit(
             training,
             labels=labels,  # Only CXPlain reads them.
@@ -60,6 +61,7 @@ class Setting:
         published: The papers' post-hoc accuracy, in per cent, by the name of the row.
         packed: Whether to also evaluate the top words moved to the front, in order of score.
         curve: Other values of ``k`` at which to evaluate AIM.
+        fixed_pixels: Whether to record how many selected pixels are fixed for each class.
     """
 
     problem: Callable[[], Problem]
@@ -69,6 +71,7 @@ class Setting:
     published: dict[str, float] = field(default_factory=dict)
     packed: bool = False
     curve: tuple[int, ...] = ()
+    fixed_pixels: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -91,12 +94,12 @@ def _ranker(method: type[AmortizedAttribution], **keywords: Any) -> Builder:
     return lambda problem, _k: method(problem.model, **keywords)
 
 
-def _meed(**keywords: Any) -> Builder:
+def _meed(method: type[MEED] = MEED, **keywords: Any) -> Builder:
     def build(problem: Problem, k: int) -> MEED:
         prior = InputXGradient
         if problem.is_text:
             prior = partial(LayerGradientXActivation, layer=problem.model.embedding)
-        return MEED(problem.model, k=k, **{"prior": prior, "adversary_weight": 1} | keywords)
+        return method(problem.model, k=k, **{"prior": prior, "adversary_weight": 1} | keywords)
 
     return build
 
@@ -204,6 +207,7 @@ SETTINGS = {
         {"Gradient": 58.6, "Lime": 75.6, "KernelShap": 63.3, "L2X": 77.3, "VIBI": 84.1}
         | {"MEED": 97.8, "Pretraining": 89.4, "Weighting": 95.4, "L2X given the prediction": 85.3}
         | {"INFD": 100.0},
+        fixed_pixels=True,
     ),
     "imdb-gru": Setting(
         partial(_IMDB, problems.BiGRU, rate=5e-3),

@@ -35,6 +35,8 @@ ABLATIONS = {
 ROWS = ["Vanilla", *ADVERSARIAL, "SEAT"]
 #: The only setting in which the ablations and a second seed are measured.
 ABLATED = "sst2"
+#: Its rows that the table of claims needs, which have several seeds.
+HEADLINE = ("Vanilla", "Word-AT", "SEAT", "SEAT, the paper's objective")
 
 _CHANGES = {
     "substitution_jsd": "Attention change, word swap ↓",
@@ -89,17 +91,17 @@ def fitted(name: str, setting: str, seed: int) -> Any:
 
 def measure(setting: str, run: Run) -> dict[str, float]:
     """Return one row's metrics, averaged over a whole split."""
-    name, _, split = run
+    name, seed, split = run
     frame = data.table(SETTINGS[setting][0], split)
     frame = frame[frame["text"].str.strip() != ""]
-    texts, explainer = list(frame["text"]), fitted(name, setting, 0)
+    texts, explainer = list(frame["text"]), fitted(name, setting, seed)
     against = partial(stability, explainer, texts)
     found = {kind: against(kind) for kind in ("substitution", "noise")}
-    if setting == ABLATED and name in ("Vanilla", "SEAT") and split == "test":
+    if setting == ABLATED and name in ("Vanilla", "SEAT") and (seed, split) == (0, "test"):
         found["seed"] = against(fitted(name, setting, 1))
     row = {f"{kind}_{x}": getattr(y, x).mean() for kind, y in found.items() for x in y._fields}
     row |= {
-        "overlap": against(vanilla(setting, 0)).overlap.mean(),
+        "overlap": against(vanilla(setting, seed)).overlap.mean(),
         "f1": f1_score(frame["label"], explainer.predict(texts), average="macro"),
         "comprehensiveness": explainer.evaluate(texts).comprehensiveness,
         "seconds": explainer.report.seconds,
@@ -109,7 +111,10 @@ def measure(setting: str, run: Run) -> dict[str, float]:
 
 BENCHMARKS = {
     f"stability/{name}": Benchmark(
-        [*ROWS, *ABLATIONS] if name == ABLATED else ROWS, partial(measure, name), splits=BOTH_SPLITS
+        [*ROWS, *ABLATIONS] if name == ABLATED else ROWS,
+        partial(measure, name),
+        HEADLINE if name == ABLATED else (),
+        BOTH_SPLITS,
     )
     for name in SETTINGS
 }

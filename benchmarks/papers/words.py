@@ -13,7 +13,7 @@ from benchmarks.papers import peers
 from benchmarks.papers.accuracy import compared
 from benchmarks.papers.problems import PAD, Problem
 from benchmarks.papers.settings import L2X_ORIGINAL, SETTINGS, VIBI_ORIGINAL, Row
-from benchmarks.results import Benchmark, Run, read_rows
+from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_rows
 from benchmarks.tables import table
 from captum_amortized import Explanation, diagnostics, metrics
 
@@ -78,19 +78,19 @@ def brevity_as_in_papers_code(explanations: list[Explanation], k: int) -> Tensor
 
 
 @cache
-def _load(title: str) -> tuple[Problem, Tensor, list[tuple[str, ...]], Tensor]:
-    """Return a problem, and its test texts as ids, as words and as vectors."""
+def _load(title: str, split: str) -> tuple[Problem, Tensor, list[tuple[str, ...]], Tensor]:
+    """Return a problem, and its first texts as ids, as words and as vectors."""
     problem = SETTINGS[title].problem()
-    ids = problem.splits["test"][0][:N_TEXTS]
+    ids = problem.splits[split][0][:N_TEXTS]
     words = [tuple(problem.words[i] for i in row if i != PAD) for row in ids.tolist()]
     return problem, ids, words, sentence_vectors([" ".join(row) for row in words])
 
 
 def measure(title: str, run: Run) -> dict[str, Any]:
     """Return a method's mean metrics, plus per-class ones if its scores depend on the class."""
-    (problem, ids, words, vectors), k = _load(title), SETTINGS[title].k
+    (problem, ids, words, vectors), k = _load(title, run.split), SETTINGS[title].k
     fit = (SETTINGS[title].rows | SELECTORS[title]).get(run.row)
-    entry = fit.fit(problem, k) if fit else peers.ENTRIES[run.row](problem, ids, k)
+    entry = fit.fit(problem, k, run.seed) if fit else peers.ENTRIES[run.row](problem, ids, k)
     found = compared(problem, ids, {"": entry}, metrics=_METRICS, k=k)
     texts = [replace(x, features=y) for x, y in zip(found.explanations(""), words, strict=True)]
     stop = data.stopwords()
@@ -137,6 +137,9 @@ def _classes_table(title: str) -> str:
     return table("Method", lines)
 
 
-BENCHMARKS = {f"words/{title}": Benchmark(ROWS, partial(measure, title)) for title in SELECTORS}
+BENCHMARKS = {
+    f"words/{title}": Benchmark(ROWS, partial(measure, title), ("AIM", *fits), BOTH_SPLITS)
+    for title, fits in SELECTORS.items()
+}
 TABLES = {f"words-{title}": partial(_words_table, title) for title in SELECTORS}
 TABLES |= {f"classes-{title}": partial(_classes_table, title) for title in SELECTORS}
