@@ -49,6 +49,10 @@ CLASSIFIERS = {
     ),
     "ThreePlayer": (
         partial(_on_glove, ThreePlayer, continuity=0.3, complement=0.3),
+        {"epochs": 3, "learning_rate": 3e-3, "passage": 40, "batch_size": 256},
+    ),
+    "ThreePlayer, on whole reviews": (
+        partial(_on_glove, ThreePlayer, continuity=0.3, complement=0.3),
         {"epochs": 8, "learning_rate": 3e-3},
     ),
     "A2R": (partial(_on_glove, A2R, span=5), {"epochs": 5, "learning_rate": 3e-3}),
