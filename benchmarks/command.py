@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from benchmarks import (
+    checks,
     citations,
     cost,
     language,
@@ -29,7 +30,7 @@ from captum_amortized import FaithfulnessWarning
 
 _MODULES = (
     *(texts, text_functions, text_models, language, tensors, cost, shapley, readouts),
-    *(unfitted, citations, accuracy, words, shortcuts, rationales, stability),
+    *(checks, unfitted, citations, accuracy, words, shortcuts, rationales, stability),
 )
 BENCHMARKS = {name: x for module in _MODULES for name, x in module.BENCHMARKS.items()}
 TABLES = {name: x for module in (*_MODULES, claims, overview) for name, x in module.TABLES.items()}

@@ -341,6 +341,11 @@ _NAMES = (
 METHODS = {name: getattr(captum_amortized, name) for name in _NAMES} | {
     "Distilled Lime": partial(captum_amortized.Distilled, teacher=Lime)
 }
+THROUGH_MODEL = {
+    f"{name} through the model": partial(METHODS[name], through_model=True)
+    for name in ("L2X", "VIBI", "MEED")
+}
+METHODS |= THROUGH_MODEL
 _MAX_QUERIES, _N_SENTENCES = 1000, 100
 
 
@@ -352,7 +357,7 @@ def _first_sentences(split: str) -> Task:
 def _measure_method(limit: int | None, run: Run) -> dict[str, Any]:
     """Fit one of ``METHODS``. The fits share the model's answers, so they are not timed."""
     task = _first_sentences(run.split)
-    model = task.bulk if run.row == DEFAULT else task.remembering  # That one has no gradients.
+    model = task.bulk if run.row in (DEFAULT, *THROUGH_MODEL) else task.remembering  # No gradients.
     explainer = METHODS[run.row](model).fit(task.training()[:limit], max_queries=limit)
     return {"queries": explainer.report.queries} | task.measure(explainer.explain(task.texts))
 

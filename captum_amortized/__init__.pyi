@@ -9,6 +9,8 @@ from .base import AmortizedAttribution as AmortizedAttribution
 from .base import refine_corpus as refine_corpus
 from .diagnostics import compare as compare
 from .diagnostics import summarize as summarize
+from .diagnostics.conversion import to_frame as to_frame
+from .diagnostics.conversion import to_shap as to_shap
 from .display.explanation import Explanation as Explanation
 from .errors import FaithfulnessWarning as FaithfulnessWarning
 from .errors import NotFittedError as NotFittedError

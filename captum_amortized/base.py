@@ -365,7 +365,7 @@ class AmortizedAttribution(Attribution, ABC):
         Raises:
             ValueError: If the model has changed since the fit.
         """
-        refuse_keywords(unsupported)
+        refuse_keywords("An amortized explainer's attribute()", unsupported, self.attribute)
         job = self._job(max_examples_per_batch, readout=readout, refine=refine)
         tensors = format_inputs(inputs)
         features = job.runner.model.from_captum(
@@ -391,6 +391,7 @@ class AmortizedAttribution(Attribution, ABC):
         windows: bool = False,
         distributed: bool = False,
         max_examples_per_batch: int | None = None,
+        **unsupported: object,
     ) -> list[Explanation]:
         """Return an :class:`Explanation` for each input, with its features and prediction.
 
@@ -406,8 +407,8 @@ class AmortizedAttribution(Attribution, ABC):
                 each feature alone. ``"shapley"`` values sum to the prediction minus that for no
                 features. The default is the method's own score. The others need a surrogate.
             interactions: How many of the strongest pairs of features to list. It needs a surrogate.
-            verify: Whether to ask the model what happens without the top features, and with them
-                alone. The two answers and the verdict become the explanation's ``check``.
+            verify: Whether to test each explanation's claim with two queries. It names the fewest
+                top features that change the prediction, or says that no few do. See ``check``.
             refine: The most further queries to spend on each input, in search of better top
                 features. The answers correct additive scores, and only reorder other ones.
             windows: Whether to explain all of a text that is too long for the model, one window at
@@ -416,11 +417,13 @@ class AmortizedAttribution(Attribution, ABC):
                 same inputs. They share the work, and each gets all the results.
             max_examples_per_batch: The most examples in one call of the model. The default is the
                 value given to :meth:`fit` or :meth:`from_pretrained`.
+            **unsupported: Any other keyword raises a ``TypeError`` that suggests an alternative.
 
         Raises:
             ValueError: If the model has changed since the fit.
         """
-        keywords = {name: x for name, x in locals().items() if name != "self"}
+        refuse_keywords("explain()", unsupported, self.explain)
+        keywords = {name: x for name, x in locals().items() if name not in ("self", "unsupported")}
         return list(self.iter_explain(**keywords, chunk_size=_EXPLAIN_CHUNK))
 
     def iter_explain(
@@ -570,6 +573,17 @@ class AmortizedAttribution(Attribution, ABC):
     def attribute_future(self, *args: object, **kwargs: object) -> NoReturn:
         """Not supported: there is a single model call to wait for."""
         raise NotImplementedError(f"{self.get_name()} has no attribute_future; call attribute.")
+
+    def explain_instance(self, *args: object, **kwargs: object) -> NoReturn:
+        """Raise an error that names the call which replaces LIME's and shap's.
+
+        :meta private:
+        """
+        raise TypeError(
+            "Call explain([text]), which returns a list. to_shap() converts it for shap."
+        )
+
+    shap_values = explain_instance
 
     # A fit trains a copy of the explainer, and replaces the state only at its end. Every other call
     # works on a copy too, so that threads can share an explainer.

@@ -5,32 +5,36 @@ import inspect
 import math
 import traceback
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from numbers import Integral, Real
 
-_ATTRIBUTE_KEYWORDS = (
-    "baselines",
-    "target",
-    "additional_forward_args",
-    "feature_mask",
-    "readout",
-    "refine",
-    "show_progress",
-    "perturbations_per_eval",
+_MORE_QUERIES = (
+    "For better scores, raise queries= with no fit, or else fit(max_queries=...) or refine=."
 )
-_MORE_QUERIES = "For better scores, raise the max_queries of fit(), or pass refine=16."
+#: What to do instead of explaining at a layer.
+NO_LAYER = (
+    "No layer is needed, since whole words are removed: pass the model and tokenizer=..., and "
+    "each token gets one score."
+)
+# What to do instead of passing these keywords of Captum, shap and LIME.
 _ADVICE = {
-    **dict.fromkeys(("n_steps", "n_samples", "method", "internal_batch_size"), _MORE_QUERIES),
-    **dict.fromkeys(
-        ("sliding_window_shapes", "strides"), "Group features with fit(feature_mask=...)."
-    ),
-    **dict.fromkeys(
-        ("stdevs", "nt_samples", "nt_type"), "Wrap the explainer in captum.attr.NoiseTunnel."
-    ),
+    "n_steps n_samples method internal_batch_size num_samples max_evals num_trials": _MORE_QUERIES,
+    "layer attribute_to_layer_input": NO_LAYER,
+    "sliding_window_shapes strides": "Group features with fit(feature_mask=...).",
+    "stdevs nt_samples nt_type": "Wrap the explainer in captum.attr.NoiseTunnel.",
     "return_convergence_delta": "Nothing converges here; see explainer.report for its quality.",
     "return_input_shape": "Scores have the input's shape; explain() gives one per feature.",
     "against": "Pass it to explain().",
     "abs": "Call .abs() on the result.",
+    "masker mask_string split_expression bow": (
+        "Words are deleted. TextClassifier and TextFunction set what a feature is."
+    ),
+    "class_names output_names": "Name the classes with TextFunction(model, class_names=...).",
+    "num_features": "Every feature gets a score, and explanation.top(k) lists the highest.",
+    "labels top_labels outputs": "Name the class to explain with target=.",
+    "skip_tokens gen_args use_cached_outputs": (
+        "LanguageModel(model, tokenizer) sets how to generate, and never removes the template."
+    ),
 }
 
 
@@ -96,9 +100,19 @@ def check_number(
     raise ValueError(f"{name} must be a number {lower}{upper}; got {value!r}.")
 
 
-def refuse_keywords(keywords: Collection[str]) -> None:
-    """Raise a ``TypeError`` with advice for any keyword that ``attribute`` does not take."""
-    for name in keywords:
-        close = difflib.get_close_matches(name, _ATTRIBUTE_KEYWORDS, n=1)
-        advice = _ADVICE.get(name) or (f"Did you mean {close[0]!r}?" if close else "Leave it out.")
-        raise TypeError(f"An amortized explainer's attribute() takes no {name!r}. {advice}")
+def refuse_keywords(name: str, keywords: Iterable[str], function: Callable[..., object]) -> None:
+    """Raise a ``TypeError`` with advice for any of ``keywords``, which ``function`` lacks."""
+    for keyword in keywords:
+        close = difflib.get_close_matches(keyword, inspect.signature(function).parameters, n=1)
+        guess = f"Did you mean {close[0]!r}?" if close else "Leave it out."
+        advice = next((x for names, x in _ADVICE.items() if keyword in names.split()), guess)
+        raise TypeError(f"{name} takes no {keyword!r}. {advice}")
+
+
+def refuse_second_argument(name: str, arguments: Sequence[object]) -> None:
+    """Raise a ``TypeError`` with advice if a constructor got more than its model by position."""
+    for argument in arguments[1:]:
+        advice = "Pass a tokenizer as tokenizer=..., and no masker: words are deleted."
+        advice = NO_LAYER if hasattr(argument, "register_forward_hook") else advice
+        kind = type(argument).__name__
+        raise TypeError(f"{name} takes only the model by position; got a {kind} too. {advice}")

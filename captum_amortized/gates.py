@@ -25,7 +25,13 @@ from captum_amortized.core.outputs import OUTPUT_KINDS
 from captum_amortized.core.precision import autocast_suspended
 from captum_amortized.core.runner import QueryRunner, scoring_batches
 from captum_amortized.core.scope import as_no_gradient, in_scope
-from captum_amortized.errors import NoGradientError, OutputError, check_choice, check_number
+from captum_amortized.errors import (
+    NoGradientError,
+    OutputError,
+    check_choice,
+    check_number,
+    refuse_second_argument,
+)
 from captum_amortized.models.registry import wrap_model
 
 #: A forward and a backward pass count as this many queries.
@@ -50,6 +56,7 @@ class GateGradients(GradientAttribution):
 
     Args:
         forward_func: A differentiable model, in any form that :class:`AmortizedAttribution` takes.
+        *misplaced: A layer, as Captum's layer methods take, raises an error with advice.
         tokenizer: The tokenizer or image processor of a Hugging Face model.
         output: What the model returns, such as ``"regression"``. By default it is inferred.
         level: The gates' value, if not the model's usual one.
@@ -65,11 +72,12 @@ class GateGradients(GradientAttribution):
     def __init__(
         self,
         forward_func: Any,
-        *,
+        *misplaced: object,
         tokenizer: Any = None,
         output: str | None = None,
         level: float | None = None,
     ) -> None:
+        refuse_second_argument("GateGradients", (forward_func, *misplaced))
         check_choice("output", output, (None, *OUTPUT_KINDS))
         super().__init__(wrap_model(forward_func, tokenizer).forward_func)
         self.output, self.level = output, level

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -17,14 +16,20 @@ from captum_amortized.core.outputs import OUTPUT_KINDS
 from captum_amortized.core.precision import autocast_suspended
 from captum_amortized.core.runner import QueryRunner
 from captum_amortized.distributed import ProcessGroup
-from captum_amortized.errors import NoGradientError, check_choice, check_count
+from captum_amortized.errors import (
+    NO_LAYER,
+    NoGradientError,
+    check_choice,
+    check_count,
+    refuse_keywords,
+)
 from captum_amortized.explaining.describing import measured_tokens
 from captum_amortized.explaining.explain import ExplainJob, ExplainOptions
 from captum_amortized.explaining.explain import stream as streamed
 from captum_amortized.gates import Gradients, gate_gradients
 from captum_amortized.models.registry import wrap_model
 from captum_amortized.progress import progress_bar
-from captum_amortized.report.confidence import target_log_odds
+from captum_amortized.report.check import additive_value, target_log_odds
 from captum_amortized.training.plan import seeded
 
 _QUERIES, _LANGUAGE_MODEL_QUERIES = 64, 8
@@ -71,7 +76,7 @@ def explain(
         queries: The most queries to spend on each input, beyond its prediction and one gradient.
             The default is 64, or 8 for a language model. With 0 the scores are that gradient.
         output: What the model returns, such as ``"regression"``. By default it is inferred.
-        k: The count or share of top features that matters most, and that ``verify`` removes.
+        k: The count or share of top features that the queries concentrate on.
         baselines: For tensors, the values that replace removed elements. The default is zero.
         feature_mask: For tensors, group ids. Each group is one feature.
         feature_names: For tensors, the features' names in the order of their ids.
@@ -98,8 +103,11 @@ def explain(
     processes = ProcessGroup.join(distributed)
     if queries is not None and "refine" in options:
         raise TypeError("queries and refine are the same budget. Pass only queries.")
-    if unknown := sorted(options.keys() - vars(ExplainOptions()).keys()):
-        raise TypeError(f"explain() got an unexpected keyword argument {unknown[0]!r}.")
+    refuse_keywords("explain()", options.keys() - vars(ExplainOptions()).keys(), explain)
+    if isinstance(inputs, torch.nn.Module):
+        raise TypeError(f"explain() takes the model and then its inputs. {NO_LAYER}")
+    if isinstance(model, str) and callable(inputs):
+        raise TypeError("explain() takes the model first, as in explain(function, [text]).")
     with seeded(0), processes.sharing_errors():  # A DataLoader draws random numbers.
         first, inputs = split_start(inputs, _CHUNK)
         sample, first = peek(first)
@@ -139,7 +147,7 @@ class UnfittedJob(ExplainJob):
         predicted = targets if is_asked else runner.predicted(features, logits)
         classes = cast(Tensor, predicted) if targets is None else targets
         before = target_log_odds(runner.outputs, logits, classes)
-        value = partial(_first_order, before, scores.cpu())
+        value = additive_value(scores.cpu(), before)
         part = SurrogatePart(torch.arange(len(features)), removable.cpu(), value)
         scored = Scored(scores, logits, predicted, Surrogate([part], scores.shape[1]))
         terms, levels = (None, None) if found is None else found[:2]
@@ -162,10 +170,6 @@ class UnfittedJob(ExplainJob):
                 raise
             self.runner.scope.memo["no gradient"] = True
             return None
-
-
-def _first_order(before: Tensor, scores: Tensor, keep: Tensor) -> Tensor:
-    return before[:, None] - ((~keep).to(scores) @ scores[..., None])[..., 0]
 
 
 def _check_model(runner: QueryRunner, rows: Rows, output: str | None) -> None:

@@ -178,8 +178,8 @@ def test_the_comparison_takes_five_lines(cue_model, capsys):
     names = {"labels": labels[:5], "training_labels": labels[5:], "spans": [[(0, 1)]] * 5}
     exec(code, names | {"small": small, "texts": texts[:5], "others": texts[5:]})
     printed = capsys.readouterr().out
-    assert all(x in printed for x in ("Difference from RNP", "token F1", "accuracy"))
-    assert all(x in printed for x in ("Difference from FastSHAP", "IntegratedGradients", "Lime"))
+    assert all(x in printed for x in ("difference from RNP", "token F1", "accuracy"))
+    assert all(x in printed for x in ("difference from FastSHAP", "IntegratedGradients", "Lime"))
 
 
 @pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")

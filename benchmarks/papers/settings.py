@@ -13,6 +13,7 @@ from captum.attr import InputXGradient, IntegratedGradients, LayerGradientXActiv
 from torch import Tensor
 
 from benchmarks.papers import problems
+from benchmarks.papers.authors_networks import meed_with
 from benchmarks.papers.problems import Problem
 from captum_amortized import AIM, INVASE, L2X, MEED, VIBI, AmortizedAttribution, CXPlain, Distilled
 from captum_amortized.training import Batch
@@ -121,6 +122,8 @@ _DEFAULT_AIM = _ranker(AIM)
 _INVASE = _ranker(INVASE, n_draws=1, debias=None)
 # As many passes over examples as the paper's twelve epochs of 12,000 images, in its batches.
 _PAPERS_BUDGET = partial(Row, max_queries=28_000, epochs=14, batch_size=128)
+# A sixth of that, in which to compare the authors' networks with ours.
+_SHORT = partial(Row, max_queries=16_000, epochs=4)
 
 _PEERS = ("Gradient", "Lime", "KernelShap")
 _ON_TEXT = ("Random", "Word list", *_PEERS)
@@ -196,10 +199,38 @@ SETTINGS = {
             "L2X": _PAPERS_BUDGET(L2X_ORIGINAL),
             "VIBI": _PAPERS_BUDGET(VIBI_ORIGINAL),
             "MEED": _PAPERS_BUDGET(_meed()),
+            "MEED, short": _SHORT(_meed()),
+            "MEED, short, with the prediction as a map": _SHORT(
+                _meed(meed_with(map_selector=True))
+            ),
+            "MEED, short, with that map and the classifier's architecture": _SHORT(
+                _meed(meed_with(map_selector=True, classifier_like=True))
+            ),
             "MEED with the Wasserstein adversary": _PAPERS_BUDGET(_meed(adversary="wasserstein")),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 9000, 2, mean_fill=True),
             "Pretraining": Row(_COLD_PRETRAINING, 14_000, 3, mean_fill=True, learning_rate=4e-3),
             "Weighting": Row(_WEIGHTING, 9000, 2, mean_fill=True, learning_rate=2.4e-3),
+            "L2X through the model": Row(
+                _selector(L2X, through_model=True), 20_000, 2, mean_fill=True
+            ),
+            "VIBI through the model": Row(
+                _selector(VIBI, use_output=False, through_model=True, beta=0.003, temperature=0.2),
+                30_000,
+                2,
+                learning_rate=5e-3,
+            ),
+            "MEED through the model": Row(_meed(through_model=True, prior=None), 50_000, 2),
+            "MEED through the model, with the prediction as a map": Row(
+                _meed(
+                    meed_with(map_selector=True),
+                    through_model=True,
+                    prior=None,
+                    adversary_weight=0.1,
+                ),
+                30_000,
+                2,
+                learning_rate=5e-3,
+            ),
             "Distilled integrated gradients": Row(
                 _ranker(Distilled, teacher=IntegratedGradients), 20_000, 6
             ),

@@ -2,7 +2,11 @@
 
 import os
 import time
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 from click import FloatRange, IntRange
@@ -20,8 +24,9 @@ from captum_amortized.cli.options import (
     tell,
     with_model,
 )
-from captum_amortized.cli.output import Commands, wants_colour, write
+from captum_amortized.cli.output import Commands, for_command, wants_colour, write
 from captum_amortized.demo import MODEL, NEW_SENTENCES, reviews
+from captum_amortized.errors import FaithfulnessWarning
 
 
 @click.command()
@@ -39,33 +44,46 @@ from captum_amortized.demo import MODEL, NEW_SENTENCES, reviews
 def demo(
     model: ModelChoice, output: Path, max_queries: int, max_seconds: float, quiet: bool
 ) -> None:
-    """Fit an explainer to a sentiment model, and explain new sentences with it."""
+    """Explain sentences with a sentiment model: at once, and then with a fitted explainer."""
     check_output_file(output)
+    from captum_amortized import FastAblation, explain
     from captum_amortized.display.check import legend
     from captum_amortized.display.page import Article, document, explanation_ansi
-    from captum_amortized.methods.fast_ablation import FastAblation
 
-    explainer, texts = FastAblation(model.classifier()), reviews()
-    tell(f"Fitting FastAblation to {model.name} on {len(texts)} model-written reviews.")
+    def show(heading: str, call: Callable[..., Any], texts: Sequence[str]) -> Any:
+        started = time.perf_counter()
+        found = call(texts, verify=True)
+        milliseconds = 1000 * (time.perf_counter() - started) / len(found)
+        shown = (explanation_ansi(x, colour=wants_colour()) for x in found)
+        lines = (
+            f"\n{heading}, explained and checked in {milliseconds:,.0f} ms each:\n",
+            *shown,
+            "",
+        )
+        write((f"{line}\n" for line in lines), None)
+        return found
+
+    classifier, texts = model.classifier(), reviews()
     tell(f"The model runs on the device {model.find_device()}; --device chooses another.")
-    explainer.fit(texts, max_queries=max_queries, max_seconds=max_seconds, show_progress=not quiet)
-
-    started = time.perf_counter()
-    explanations = explainer.explain(NEW_SENTENCES)
-    milliseconds = 1000 * (time.perf_counter() - started) / len(explanations)
-    lines = (
-        f"\nNew sentences, predicted and explained in {milliseconds:.0f} ms each:\n",
-        *(explanation_ansi(x, colour=wants_colour()) for x in explanations),
-        f"\n{explainer.report}\n",
+    show("With no fit", partial(explain, classifier, show_progress=False), NEW_SENTENCES[:3])
+    tell(f"Fitting FastAblation to {model.name} on {len(texts)} model-written reviews.")
+    explainer = FastAblation(classifier)
+    with warnings.catch_warnings(action="ignore", category=FaithfulnessWarning):  # See the report.
+        explainer.fit(
+            texts, max_queries=max_queries, max_seconds=max_seconds, show_progress=not quiet
+        )
+    explanations, report = (
+        show("After the fit", explainer.explain, NEW_SENTENCES),
+        for_command(explainer.report),
     )
-    write((f"{line}\n" for line in lines), None)
+    write([f"{report}\n"], None)
     parts = document(
         "demo.html",
         "Explanations for the cost of one prediction",
         model=model.name,
         legend=legend(explanations[0]),
         articles=[Article.of(number, x) for number, x in enumerate(explanations, start=1)],
-        report=explainer.report,
+        report=report,
     )
     write(parts, output)
     tell(f"Wrote {output.resolve()}.")

@@ -98,7 +98,7 @@ Options = dict[str, Any]
 )
 @option(
     "--evaluate n_evaluated",
-    "On how many of the texts the HTML page measures a saved explainer, at five calls each.",
+    "On how many of the texts the HTML page measures the explanations, at five calls each.",
     IntRange(0),
     default=200,
     metavar="N",
@@ -173,8 +173,8 @@ def explain(
 
 def _check_usage(options: Options, words: Sequence[str], to: str, *, is_fitted: bool) -> None:
     """Refuse, before the model is loaded, options that do not go together."""
-    if options["windows"] and (options["verify"] or options["interactions"]):
-        raise click.UsageError("--windows cannot be combined with --verify or --interactions.")
+    if options["windows"] and options["interactions"]:
+        raise click.UsageError("--windows cannot be combined with --interactions.")
     if options["interactions"] and options["refine"] == 0 and not is_fitted:
         raise click.UsageError("--interactions needs an --explainer, or --queries above 0.")
     if words and to != "html":

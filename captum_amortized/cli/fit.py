@@ -24,7 +24,14 @@ from captum_amortized.cli.options import (
     with_task,
     with_texts,
 )
-from captum_amortized.cli.output import INTERRUPTED, BadModel, Failure, failing_as, write
+from captum_amortized.cli.output import (
+    INTERRUPTED,
+    BadModel,
+    Failure,
+    failing_as,
+    for_command,
+    write,
+)
 from captum_amortized.cli.records import Records
 from captum_amortized.errors import FaithfulnessWarning
 
@@ -116,7 +123,7 @@ def fit(
             _save(explainer, output, has_earlier=has_earlier)
         raise
     _save(explainer, output, has_earlier=has_earlier)
-    write([f"{explainer.report}\n"], None)
+    write([f"{for_command(explainer.report)}\n"], None)
     if explainer.report.unfinished:
         click.get_current_context().exit(INTERRUPTED)
 

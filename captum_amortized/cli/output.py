@@ -4,22 +4,51 @@ import errno
 import json
 import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from captum_amortized.errors import FaithfulnessWarning
 from captum_amortized.files.access import printable, replace_files
 
+if TYPE_CHECKING:
+    from captum_amortized.report.report import Report
+
 INTERRUPTED = 130
 
 # JSON allows these in a string, but many programs would take them for the end of the line.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+# The library's advice names Python's calls and keywords. These say the same for the command.
+_COMMAND_TERMS = {
+    r" Call evaluate\(inputs\) to do that\.| a lower learning_rate,": "",
+    r"debias='pretraining' if the method has it, or ": "",
+    r"explain\(model, inputs\)": "the explain command",
+    r"\bwindows=True": "--windows",
+    r"\b(granularity|removal)='(\w+)'": r"--\1 \2",
+    r"(?<![\w'\"/-])(max|init)_(queries|seconds|length|from)=": r"--\1-\2 ",
+    r"(?<![\w'\"/-])(max|init)_(queries|seconds|length|from)\b": r"--\1-\2",
+}
+
+
+def with_flags(message: str) -> str:
+    """Return the library's message, with advice that names the command's flags."""
+    for pattern, replacement in _COMMAND_TERMS.items():
+        message = re.sub(pattern, replacement, message)
+    return message
+
+
+def for_command(report: "Report") -> "Report":
+    """Return a report whose warnings name flags."""
+    return replace(report, warnings=tuple(map(with_flags, report.warnings)))
 
 
 class Failure(click.ClickException):
@@ -53,7 +82,7 @@ def failing_as(failure: type[Failure]) -> Iterator[None]:
         # When a pipe's reader has gone, click exits without a message.
         if not is_expected or getattr(error, "errno", None) == errno.EPIPE:
             raise
-        raise failure(str(error)) from error
+        raise failure(str(error) if failure is BadInput else with_flags(str(error))) from error
 
 
 @contextmanager
@@ -62,8 +91,9 @@ def recording_warnings() -> Iterator[list[str]]:
     messages: list[str] = []
 
     def show(message: object, category: type[Warning], *_: object, **__: object) -> None:
-        if category in (UserWarning, FaithfulnessWarning) and str(message) not in messages:
-            messages.append(str(message))
+        text = with_flags(str(message))
+        if category in (UserWarning, FaithfulnessWarning) and text not in messages:
+            messages.append(text)
         _show_warning(message)
 
     with warnings.catch_warnings():
@@ -93,7 +123,7 @@ def _was_raised_by_model(error: Exception) -> bool:
 
 
 def _show_warning(message: object, *_: object, **__: object) -> None:
-    click.echo(f"Warning: {printable(str(message))}", err=True)
+    click.echo(f"Warning: {printable(with_flags(str(message)))}", err=True)
 
 
 def json_line(values: Mapping[str, Any]) -> str:

@@ -58,6 +58,7 @@ class WithoutFit:
     """The function ``explain``, with those members of an explainer that the command uses."""
 
     score_kind, has_surrogate, report, report_k = "additive", True, None, 0.2
+    _has_class_effects = True
 
     def __init__(self, wrapper: Any) -> None:
         runner = QueryRunner(wrap_model(wrapper))

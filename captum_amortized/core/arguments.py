@@ -176,7 +176,11 @@ def resolve_target(
 def _class_index(target: object, outputs: OutputSpace, name: str) -> int:
     if isinstance(target, str):
         if target not in outputs.labels:
-            raise ValueError(f"{name} {target!r} is not among the labels {outputs.labels!r:.300}.")
+            advice = " An answer to explain goes into Prompt(context, question, answer)."
+            raise ValueError(
+                f"{name} {target!r} is not among the labels {outputs.labels!r:.300}."
+                + advice * (outputs.labels == ("log-probability",))
+            )
         return outputs.labels.index(target)
     indices = target if isinstance(target, tuple) else (target,)
     if not all(isinstance(i, Integral) and not isinstance(i, bool) for i in indices):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from captum_amortized.core.arguments import CaptumArgs, format_inputs
 from captum_amortized.core.features import Tensors
+from captum_amortized.files.cells import is_beside_texts
 
 T = TypeVar("T")
 
@@ -22,6 +23,15 @@ NO_INPUTS = "inputs is empty: there is nothing to read."
 def is_frame(value: object) -> bool:
     """Whether ``value`` is a data frame, without importing pandas or polars."""
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def is_hub_dataset(value: object) -> bool:
+    """Whether ``value`` is a Hugging Face ``Dataset`` in memory, without importing its library."""
+    return (
+        hasattr(value, "select_columns")
+        and hasattr(value, "to_pandas")
+        and isinstance(value, Sized)
+    )
 
 
 def is_stream(value: object) -> bool:
@@ -86,7 +96,13 @@ class _Resumed(DataLoader[Any]):
 def iter_items(inputs: Any) -> Iterator[Any]:
     """Iterate over the inputs in any container. A table's rows are dicts; a lone input is one."""
     if isinstance(inputs, Tensor | Mapping | bytes):
-        raise TypeError(f"Expected a list of inputs, such as strings; got {type(inputs).__name__}.")
+        advice = " From a data set, pass one split, and choose its rows with select()."
+        if isinstance(inputs, Tensor) or (isinstance(inputs, Mapping) and "input_ids" in inputs):
+            advice = " Pass the texts themselves. Only attribute() takes token ids."
+        kind = type(inputs).__name__
+        raise TypeError(f"Expected a list of inputs, such as strings; got {kind}.{advice}")
+    if is_hub_dataset(inputs):
+        return iter(inputs.with_format(None, columns=inputs.format["columns"]))
     if isinstance(inputs, DataLoader):
         return (item for batch in loader_batches(inputs) for item in _unbatched(inputs, batch))
     if is_frame(inputs):
@@ -208,6 +224,8 @@ def open_tensors(inputs: Any, n_inputs: int | None, dtype: torch.dtype) -> Tenso
             labels. If it is not known, a last field of one number per row is taken for a label.
         dtype: The type for floats that do not arrive as tensors.
     """
+    if is_hub_dataset(inputs):
+        return _open_columns(inputs, n_inputs, dtype)
     if isinstance(inputs, DataLoader) and not isinstance(inputs.dataset, IterableDataset):
         if inputs.batch_sampler is not None:
             with torch.random.fork_rng(devices=[]):  # It may shuffle.
@@ -229,6 +247,23 @@ def open_tensors(inputs: Any, n_inputs: int | None, dtype: torch.dtype) -> Tenso
     tensors = format_inputs(tensors)
     names = tuple(map(str, inputs.columns)) if is_frame(inputs) else None
     return TensorSource.of(tensors, names)
+
+
+def _open_columns(dataset: Any, n_inputs: int | None, dtype: torch.dtype) -> TensorSource:
+    """Open a data set with a column for each of the model's inputs, and perhaps labels or ids."""
+    columns = dataset.format["columns"]
+    names = [x for x in columns if x.endswith(("_ids", "_mask")) or not is_beside_texts(x)]
+    if not len(dataset):
+        raise ValueError(NO_INPUTS)
+    if len(names) != (n_inputs or len(names) or 1):
+        raise ValueError(
+            f"The model takes {n_inputs or 'some'} tensors, and the data set has the columns "
+            f"{columns!r:.200}. Choose one for each, with select_columns()."
+        )
+    arrays = dataset.with_format("numpy", columns=names)
+    return TensorSource(
+        len(arrays), lambda rows: tuple(_as_tensor(arrays[rows.tolist()][x], dtype) for x in names)
+    )
 
 
 def stream_sources(

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _N_RESAMPLES = 2000
 _DRAWS_AT_ONCE = 2**22
-_METRICS_PER_TERMINAL_TABLE = 3
+_COSTS = ("calls/input", "ms/input", "time in predictions", "fit calls", "fit seconds")
 _ARROWS = {True: " ↑", False: " ↓", None: ""}
 _HEADINGS = {
     "post_hoc_accuracy": "post-hoc accuracy",
@@ -159,11 +159,14 @@ class Comparison:
         return plots.quality_against_cost(points, self._heading(metric), ax)
 
     def __repr__(self) -> str:
-        tables = self._tables(_METRICS_PER_TERMINAL_TABLE)
-        return "\n\n".join("\n".join([printable(title), *text_table(x)]) for title, x in tables)
+        title, cells, notes = self._table()
+        columns = [x for x in zip(*cells, strict=True) if any(x[1:])]  # Some costs are unknown.
+        lines = min(map(text_table, (list(zip(*columns, strict=True)), columns)), key=_width)
+        return "\n".join([title, "", *lines, "", *map(printable, notes)])
 
     def _repr_html_(self) -> str:
-        return "".join(fragment("table", *x) for x in self._tables(len(self.metrics) or 1))
+        title, cells, notes = self._table()
+        return str(fragment("table", " ".join([f"{title}.", *notes]), cells))
 
     def _result(self, method: str) -> MethodResult:
         check_choice("method", method, self.methods)
@@ -172,37 +175,37 @@ class Comparison:
     def _heading(self, metric: str) -> str:
         return _HEADINGS.get(metric, metric.replace("_", " ")) + _ARROWS[self._directions[metric]]
 
-    def _tables(self, width: int) -> Iterator[tuple[str, Cells]]:
+    def _table(self) -> tuple[str, Cells, list[str]]:
+        """Return the title, a header and a row for each method, and the notes."""
         seeds = max(len(result.runs) for result in self._results.values())
-        about = f"{len(self._data.features):,} inputs, {describe_k(self._k)}"
-        about += f", {seeds} seeds" * (seeds > 1)
-        others = [method for method in self.methods if method != self.reference]
-        for title, methods, less, sign in (
-            (f"Means and 95% intervals: {about}", self.methods, None, ""),
-            (f"Difference from {self.reference}, on the same inputs", others, self.reference, "+"),
-        ):
-            for start in range(0, len(self.metrics) if methods else 0, width):
-                shown = self.metrics[start : start + width]
-                rows = (
-                    [method, *(self._cell(method, x, less, sign) for x in shown)]
-                    for method in methods
-                )
-                yield title, [["", *map(self._heading, shown)], *rows]
-        header = ["", "calls/input", "ms/input", "time in predictions", "fit calls", "fit seconds"]
-        yield "Cost", [header, *map(self._cost_row, self.methods)]
+        title = f"{len(self._data.features):,} inputs, {describe_k(self._k)}"
+        title += f", {seeds} seeds" * (seeds > 1)
+        rows = [
+            [method, *(self._cell(method, x) for x in self.metrics), *self._costs(method)]
+            for method in self.methods
+        ]
+        notes = ["± is half of a 95% interval."] * bool(self.metrics)
+        if notes and len(rows) > 1:
+            notes.append(f"* marks a clear difference from {self.reference}, on the same inputs.")
+        return title, [["", *map(self._heading, self.metrics), *_COSTS], *rows], notes
 
-    def _cell(self, method: str, metric: str, less: str | None, sign: str) -> str:
-        """Format an interval, with enough decimals to give the largest mean two digits."""
+    def _cell(self, method: str, metric: str) -> str:
+        """Format a mean, with enough decimals to give the largest one two digits."""
         largest = max(abs(self.values(x, metric).mean()) for x in self.methods)
-        style = f"{sign}z.{1 - math.floor(math.log10(largest)) if 1e-6 < largest < 0.1 else 2}f"
-        mean, low, high = self.interval(method, metric, less=less)
-        return f"{mean:{style}} ({low:{style}}, {high:{style}})"
+        style = f"z.{1 - math.floor(math.log10(largest)) if 1e-6 < largest < 0.1 else 2}f"
+        mean, low, high = self.interval(method, metric)
+        _, least, most = self.interval(method, metric, less=self.reference)
+        return f"{'*' * (least > 0 or most < 0)}{mean:{style}} ±{(high - low) / 2:{style}}"
 
-    def _cost_row(self, method: str) -> list[str]:
+    def _costs(self, method: str) -> Iterator[str]:
         cost = self.cost(method)
         per_input = (cost["queries"], 1000 * cost["seconds"], cost["predictions"])
         fit = (cost["fit_queries"] or math.nan, cost["fit_seconds"] or math.nan)
-        return [method, *map(_rounded, (*per_input, *fit))]
+        return map(_rounded, (*per_input, *fit))
+
+
+def _width(lines: list[str]) -> int:
+    return max(map(len, lines))
 
 
 def _rounded(value: float) -> str:

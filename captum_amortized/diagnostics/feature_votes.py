@@ -15,22 +15,21 @@ from scipy import stats
 
 from captum_amortized.core.containers import chunks, is_frame
 from captum_amortized.core.features import check_k
+from captum_amortized.diagnostics.conversion import Explanations, read_explanations
 from captum_amortized.diagnostics.summary import (
     CONFIDENCE,
     DocumentUse,
     Driver,
     Effect,
-    Explanations,
     Group,
     Summary,
-    read_explanations,
 )
 from captum_amortized.display.answers import document_name
 from captum_amortized.display.check import is_passage
 from captum_amortized.display.citations import CONFLICT, SUPPORTED
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import check_count, warn
-from captum_amortized.files.cells import LabelMatcher, as_label
+from captum_amortized.files.cells import LabelMatcher, Truth, as_label
 from captum_amortized.text.encoding import Text
 
 _ADVICE = "Name each class as the model does, or pass class indices as integers."
@@ -64,7 +63,8 @@ def summarize(
             Each explanation counts towards the class in its ``label``.
         labels: The true class of each input: an index, the class's name in any case, or ``None``.
             For a multi-label model, a list of those or a row of 0 and 1. Wrong predictions are then
-            summarized separately as well. A name that cannot be the model's raises an error.
+            summarized separately as well, by class and by pair of classes. A name that cannot be
+            the model's raises an error.
         k: The count or share of top features among which an input's vote is divided.
         n_examples: How many example texts to keep for each feature. These are the texts in which it
             scored highest.
@@ -83,26 +83,32 @@ def summarize(
         [('dull', 0.875), ('film', 0.125)]
     """
     k, n_examples = check_k(k), check_count("n_examples", n_examples, 0)
-    unmarked = ((x, False) for x in read_explanations(explanations))
+    unmarked = ((x, None) for x in read_explanations(explanations))
     marked = unmarked if labels is None else with_mistakes(explanations, labels)
     return summary_of(marked, k, n_examples, () if words is None else words)
 
 
 def summary_of(
-    marked: Iterable[tuple[Explanation, bool]],
+    marked: Iterable[tuple[Explanation, Truth]],
     k: int | float = 3,
     n_examples: int = 3,
     words: Iterable[str] = (),
 ) -> Summary:
-    """Summarize explanations, each paired with whether its class was wrongly predicted."""
+    """Summarize explanations, each paired with ``None`` unless its class was wrongly predicted.
+
+    A mistake comes with its true class if the classes compete, and otherwise with an empty tuple.
+    """
     classes: defaultdict[str, _Tally] = defaultdict(_Tally)
     mistakes: defaultdict[str, _Tally] = defaultdict(_Tally)
+    pairs: defaultdict[tuple[str, str], _Tally] = defaultdict(_Tally)
     chosen, uses = WordEffects(words), Counter[tuple[str, str]]()
-    for row, (explanation, is_wrong) in enumerate(marked):
+    for row, (explanation, truth) in enumerate(marked):
         scores = _top_scores(explanation, k)
         classes[explanation.label].add(explanation, scores, row, n_examples)
-        if is_wrong:
+        if truth is not None:
             mistakes[explanation.label].add(explanation, scores, row, n_examples)
+        for true_class in truth or ():
+            pairs[true_class, explanation.label].add(explanation, scores, row, n_examples)
         chosen.add(explanation, row)
         uses.update(document_uses(explanation))
     if not classes:
@@ -116,6 +122,10 @@ def summary_of(
         {label: mistakes[label].group() for label in sorted(mistakes)},
         chosen.effects(n_examples),
         dict(sorted(documents.items(), key=lambda x: (-x[1].cited, -x[1].given))),
+        {
+            pair: pairs[pair].group(classes.get(pair[0]))
+            for pair in sorted(pairs, key=lambda x: (-pairs[x].n_inputs, x))
+        },
     )
 
 
@@ -133,8 +143,10 @@ class _Tally:
     """The running counts for one group of inputs."""
 
     n_inputs: int = 0
+    is_contrast: bool = False
     present: Counter[str] = field(default_factory=Counter)
     on_top: Counter[str] = field(default_factory=Counter)
+    totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     votes: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     best: dict[str, list[tuple[float, int, Any]]] = field(default_factory=dict)
 
@@ -142,19 +154,22 @@ class _Tally:
         self, explanation: Explanation, scores: dict[str, float], row: int, n_kept: int
     ) -> None:
         self.n_inputs += 1
-        self.present.update({_feature_name(explanation, x) for x in explanation.features})
+        self.is_contrast |= explanation.against is not None
+        self.present.update(feature_names(explanation))
         self.on_top.update(scores.keys())
         total = sum(scores.values())
         for feature, score in scores.items():
             self.votes[feature] += score / total
+            self.totals[feature] += score
             candidates = [*self.best.get(feature, ()), (score, -row, explanation.text)]
             self.best[feature] = heapq.nlargest(n_kept, candidates)
 
-    def group(self) -> Group:
+    def group(self, rival: "_Tally | None" = None) -> Group:
+        """Return the drivers. A feature loses its votes as far as it speaks for ``rival`` too."""
         drivers = (
             Driver(
                 feature,
-                vote / self.n_inputs,
+                vote * self._own_share(feature, rival) / self.n_inputs,
                 self.on_top[feature],
                 self.present[feature],
                 tuple(-row for _, row, _ in self.best[feature]),
@@ -162,7 +177,19 @@ class _Tally:
             )
             for feature, vote in self.votes.items()
         )
-        return Group(self.n_inputs, tuple(sorted(drivers, key=lambda x: (-x.share, x.feature))))
+        kept = (x for x in drivers if x.share > 0)
+        return Group(self.n_inputs, tuple(sorted(kept, key=lambda x: (-x.share, x.feature))))
+
+    def _own_share(self, feature: str, rival: "_Tally | None") -> float:
+        if self.is_contrast or rival is None or not rival.on_top[feature]:
+            return 1
+        ours, theirs = (x.totals[feature] / x.present[feature] for x in (self, rival))
+        return 1 - theirs / ours
+
+
+def feature_names(explanation: Explanation) -> set[str]:
+    """Return the names under which an input's features are counted."""
+    return {_feature_name(explanation, x) for x in explanation.features}
 
 
 def _feature_name(explanation: Explanation, feature: str) -> str:
@@ -180,8 +207,8 @@ def _top_scores(explanation: Explanation, k: int | float) -> dict[str, float]:
     return scores
 
 
-def with_mistakes(source: Explanations, labels: Any) -> Iterator[tuple[Explanation, bool]]:
-    """Yield each explanation, and whether its class was predicted although the label is another."""
+def with_mistakes(source: Explanations, labels: Any) -> Iterator[tuple[Explanation, Truth]]:
+    """Yield each explanation, marked as ``summary_of`` takes it."""
     if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise TypeError(f"labels must hold one label for each explanation; got {labels!r:.60}.")
     cells, done = map(_plain, np.asarray(labels) if is_frame(labels) else labels), 0
@@ -208,7 +235,8 @@ def with_mistakes(source: Explanations, labels: Any) -> Iterator[tuple[Explanati
             is_chosen = (
                 x.label == x.predicted_label if is_exclusive else x.probabilities[x.target] > 0.5
             )
-            yield x, is_chosen and truth is not None and x.label not in truth
+            is_wrong = is_chosen and truth is not None and x.label not in truth
+            yield x, (truth if is_exclusive else ()) if is_wrong else None
             done += 1
     if list(islice(cells, 1)):
         raise ValueError(f"labels has more entries than the {done} explanations.")

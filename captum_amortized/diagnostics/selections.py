@@ -14,7 +14,7 @@ from captum_amortized.core.arguments import TensorOrTuple, check_finite
 from captum_amortized.core.batch import Batch
 from captum_amortized.core.features import random_features
 from captum_amortized.core.runner import QueryRunner
-from captum_amortized.diagnostics.summary import Explanations, read_explanations
+from captum_amortized.diagnostics.conversion import Explanations, read_explanations
 from captum_amortized.display.explanation import Explanation
 from captum_amortized.errors import check_count
 from captum_amortized.metrics.removal import Experiment, Keywords, Outcome, direction

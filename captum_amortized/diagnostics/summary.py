@@ -1,19 +1,16 @@
-"""The result of ``summarize``, and reading the explanations that it sums up."""
+"""The result of ``summarize``, and its tables."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
-from math import isfinite
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
 
 from captum_amortized.diagnostics import plots
-from captum_amortized.display.explanation import Explanation
 from captum_amortized.display.layout import Cells, text_table
 from captum_amortized.display.markup import fragment
 from captum_amortized.errors import check_count
-from captum_amortized.files.access import TextFile, detect_encoding, json_items, printable
+from captum_amortized.files.access import printable
 from captum_amortized.text.encoding import Text, text_parts
 
 if TYPE_CHECKING:
@@ -24,10 +21,12 @@ if TYPE_CHECKING:
 CONFIDENCE = 0.95
 
 _N_SHOWN = 10
+# With more groups than this, each gets one line instead of a table.
+MOST_TABLES = 4
+# The lines of a printed summary that its tables of drivers share.
+_DRIVER_LINES, _WORDS_IN_A_LINE = 32, 4
+_MOST_PANELS = 12
 _TERMINAL_EXCERPT, _HTML_EXCERPT = 48, 120
-
-#: Explanations or their dicts, or the path of a file of such dicts: JSON Lines or a JSON array.
-Explanations = Iterable[Explanation | Mapping[str, Any]] | str | PathLike[str]
 
 
 class Driver(NamedTuple):
@@ -96,12 +95,15 @@ class Summary:
         effects: For each chosen word, its :class:`~.Effect` on each class.
         documents: For a language model's answers, the :class:`~.DocumentUse` of each document under
             its name, the most cited first.
+        confusions: For each pair of a true and a predicted class, the group of those mistakes, the
+            largest first. Its drivers favour the predicted class over the true one.
     """
 
     classes: dict[str, Group]
     mistakes: dict[str, Group]
     effects: dict[str, dict[str, Effect]] = field(default_factory=dict)
     documents: dict[str, DocumentUse] = field(default_factory=dict)
+    confusions: dict[tuple[str, str], Group] = field(default_factory=dict)
 
     def to_frame(self) -> "pandas.DataFrame":
         """Return a data frame with a row for each driver of each group."""
@@ -122,11 +124,13 @@ class Summary:
         return pandas.DataFrame(rows, columns=["word", "label", *Effect._fields])
 
     def plot(self, n_features: int = _N_SHOWN) -> "list[Axes]":
-        """Draw each group's strongest features as bars."""
+        """Draw each group's strongest features as bars; of many groups, the twelve largest."""
         count = check_count("n_features", n_features)
+        if len(groups := list(self._groups())) > _MOST_PANELS:
+            groups = sorted(groups, key=lambda x: -x[2].n_inputs)[:_MOST_PANELS]
         panels = [
-            (_title(*group), {x.feature: 100 * x.share for x in group[2].drivers[:count]})
-            for group in self._groups()
+            (group_title(*group), {x.feature: 100 * x.share for x in group[2].drivers[:count]})
+            for group in groups
         ]
         return plots.bars(panels, "share of the votes (%)")
 
@@ -144,10 +148,20 @@ class Summary:
             yield from ((label, is_wrong, group) for label, group in groups.items())
 
     def _tables(self, length: int) -> Iterator["Table"]:
+        groups, classes = list(self._groups()), set(chain(self.classes, *self.confusions))
+        if len(classes) > 2 and self.confusions:
+            pairs = {pair_name(pair): group for pair, group in self.confusions.items()}
+            yield _overview("The most confused pairs", "true → predicted", pairs, length)
         yield from documents_tables(self.documents)
         if self.effects:
-            yield effects_table(self.effects, length)
-        yield from (drivers_table(*group, length) for group in self._groups())
+            yield effects_table(self.effects, length, max(_N_SHOWN // len(self.effects), 2))
+        if len(classes) <= 2 or (len(groups) <= MOST_TABLES and not self.confusions):
+            count = min(_DRIVER_LINES // len(groups) - 3, _N_SHOWN)
+            yield from (drivers_table(group_title(*x), x[2], length, count) for x in groups)
+            return
+        if self.mistakes and not self.confusions:
+            yield _overview("What drives the mistakes", "mistaken for", self.mistakes, length)
+        yield _overview("What drives each class", "class", self.classes, length)
 
 
 class Table(NamedTuple):
@@ -158,13 +172,33 @@ class Table(NamedTuple):
     left: tuple[int, ...]
 
 
-def drivers_table(label: str, is_wrong: bool, group: Group, length: int) -> Table:
+def drivers_table(title: str, group: Group, length: int, count: int = _N_SHOWN) -> Table:
     """Return a group's strongest features, each with ``length`` characters of an example."""
     cells = [["feature", "votes", "times in top", "times present", "example"]]
-    for x in group.drivers[:_N_SHOWN]:
+    for x in group.drivers[:count]:
         example = _excerpt(x.feature, x, length)
         cells.append([x.feature, f"{x.share:.1%}", f"{x.on_top:,}", f"{x.present:,}", example])
-    return Table(_title(label, is_wrong, group), cells, (0, 4))
+    return Table(title, cells, (0, 4))
+
+
+def _overview(title: str, heading: str, groups: Mapping[str, Group], length: int) -> Table:
+    """Return a line for each of the largest groups."""
+    largest = sorted(groups.items(), key=lambda item: -item[1].n_inputs)[:_N_SHOWN]
+    cells = [[name, f"{x.n_inputs:,}", strongest_words(x, length)] for name, x in largest]
+    title += f": {len(largest)} of {len(groups):,}" * (len(groups) > len(largest))
+    return Table(title, [[heading, "inputs", "strongest features"], *cells], (0, 2))
+
+
+def strongest_words(group: Group, length: int) -> str:
+    """Return a group's first few drivers, in up to ``length`` characters."""
+    leading = group.drivers[:_WORDS_IN_A_LINE]
+    words = ", ".join(x.feature for x in leading if x.share >= leading[0].share / 20)
+    return words if len(words) <= length else f"{words[: length - 1]}…"
+
+
+def pair_name(pair: tuple[str, str]) -> str:
+    """Return the name of the mistakes that take the first class for the second."""
+    return " → ".join(pair)
 
 
 def documents_tables(documents: Mapping[str, DocumentUse], most: int = _N_SHOWN) -> list[Table]:
@@ -181,12 +215,15 @@ def documents_tables(documents: Mapping[str, DocumentUse], most: int = _N_SHOWN)
     return tables
 
 
-def effects_table(effects: dict[str, dict[str, Effect]], length: int) -> Table:
-    """Return each word's largest effects, from the class that it helps most to the least."""
+def effects_table(
+    effects: dict[str, dict[str, Effect]], length: int, count: int = _N_SHOWN
+) -> Table:
+    """Return each word's effects on ``count`` classes: those that it helps most and hurts most."""
     cells = [["word", "class", "effect", f"{CONFIDENCE:.0%} interval", "texts", "example"]]
     for word, own in effects.items():
-        largest = sorted(own.items(), key=lambda item: -abs(item[1].mean))[:_N_SHOWN]
-        for label, x in sorted(largest, key=lambda item: -item[1].mean):
+        ranked = sorted(own.items(), key=lambda item: -item[1].mean)
+        del ranked[count - count // 2 : max(len(ranked) - count // 2, 0)]
+        for label, x in ranked:
             interval = f"{x.low:+z.3g} to {x.high:+z.3g}" if x.n_texts > 1 else ""
             example = _excerpt(word, x, length)
             cells.append([word, label, f"{x.mean:+z.3g}", interval, f"{x.n_texts:,}", example])
@@ -195,7 +232,8 @@ def effects_table(effects: dict[str, dict[str, Effect]], length: int) -> Table:
     return Table("Effects of the chosen words", cells, (0, 1, 5))
 
 
-def _title(label: str, is_wrong: bool, group: Group) -> str:
+def group_title(label: str, is_wrong: bool, group: Group) -> str:
+    """Return a group's name and size."""
     count = f"{group.n_inputs:,} input{'s' * (group.n_inputs != 1)}"
     return f"Mistaken for {label}: {count}" if is_wrong else f"{label}: {count}"
 
@@ -208,40 +246,3 @@ def _excerpt(feature: str, source: Driver | Effect, length: int) -> str:
     found = re.search(rf"(?<!\w){word}(?!\w)", text, re.I) or re.search(word, text, re.I)
     start = max(min((found.start() if found else 0) - length // 3, len(text) - length), 0)
     return "…" * (start > 0) + text[start : start + length] + "…" * (start + length < len(text))
-
-
-def read_explanations(source: Explanations) -> Iterator[Explanation]:
-    """Yield the explanations one at a time. An error names the item or the line that is wrong."""
-    if isinstance(source, str | PathLike):
-        return _from_file(Path(source))
-    if isinstance(source, Explanation | Mapping) or not isinstance(source, Iterable):
-        raise TypeError(f"Expected several explanations, or a file; got {type(source).__name__}.")
-    return (_checked(item, f"Item {i}") for i, item in enumerate(source))
-
-
-def _from_file(path: Path) -> Iterator[Explanation]:
-    lines = TextFile(path, str(path), detect_encoding(path), advice="Save it as UTF-8.")
-    return (_checked(item, place) for place, item in json_items(lines, lines.name))
-
-
-def _fields_of(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Drop the keys that are not fields of ``Explanation``, such as an id that the user added."""
-    names = [field.name for field in fields(Explanation)] + ["documents"] * ("origins" in values)
-    return {name: values[name] for name in names if name in values}
-
-
-def _checked(item: object, place: str) -> Explanation:
-    if not isinstance(item, Explanation | Mapping):
-        raise TypeError(f"{place} must be an Explanation or its dict; got {item!r:.60}.")
-    try:
-        found = item if isinstance(item, Explanation) else Explanation.from_dict(_fields_of(item))
-        has_scores = not isinstance(found.features, str) and len(found.features) == len(
-            found.scores
-        )
-        names = (*found.features, found.label, found.predicted_label or "")
-        numbers = (*found.scores, *(found.probabilities or ()), found.probability or 0)
-        if has_scores and all(isinstance(x, str) for x in names) and all(map(isfinite, numbers)):
-            return found
-    except TypeError as error:
-        raise ValueError(f"{place} is not an explanation: {error}.") from None
-    raise ValueError(f"{place} must have a finite score for each feature, and strings for names.")

@@ -19,7 +19,6 @@ _OWN_SCORES = {
     "additive": "its estimated overall effect, which may differ from that of removing it alone",
     "selection": "how strongly the method selects it, not its effect on the prediction",
 }
-_NUMBERS = ("two", "three", "four", "five", "six", "seven", "eight", "nine")
 _GRANULARITIES = ("token", "word", "sentence", "paragraph", "document")
 # These end a sentence in scripts that have no spaces.
 _STOPS = tuple("\u3002\uff01\uff1f")
@@ -28,7 +27,7 @@ _LONGEST_NAME, _LONGEST_LIST = 30, 80
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """What the model did without an explanation's top features, and with them alone.
+    """What an explanation claimed about its top features, and what the model did without them.
 
     The four outputs are the target's probability or, for a model without probabilities, its value.
 
@@ -36,10 +35,12 @@ class Check:
         features: The indices of the top features.
         before: The model's output for the whole input.
         expected: What the explainer expected without those features. It is ``None`` for a method
-            that does not predict the model's outputs.
+            that only selects features.
         measured: The model's output without those features.
         kept: The model's output with those features alone.
-        passed: Whether the model's answers bear the explanation out.
+        passed: Whether the model's answers bear the claim out.
+        expects_change: Whether the explainer expected their removal to change the prediction. If
+            not, it claimed that no few features do. It is ``None`` without such a claim.
     """
 
     features: tuple[int, ...]
@@ -48,6 +49,7 @@ class Check:
     measured: float
     kept: float
     passed: bool
+    expects_change: bool | None = None
 
 
 def caption(explanation: "Explanation", *, with_heat_map: bool = False) -> str:
@@ -100,13 +102,26 @@ def legend(explanation: "Explanation") -> str:
         colours = f"Blue {nouns} raise the output, and orange {nouns} lower it."
     else:
         colours = f"Blue {nouns} are evidence for the class named above the text, orange against."
-    scale = "Shading is relative to each text's largest score; point at it to see the score."
+    scale = "Shading is relative to each text's largest score."
     sentences = [question(explanation), colours, scale]
     if explanation.interactions is not None:
         sentences.append("Neighbours that interact share a box and a score.")
     if explanation.check is not None:
         sentences.append(f"The checked {nouns} are underlined.")
+    if explanation.check is not None or explanation.confidence is not None:
+        sentences.append(about_checks(explanation))
     return " ".join(sentences)
+
+
+def about_checks(explanation: "Explanation") -> str:
+    """Return the sentences that say what a check tests."""
+    top = f"top {_noun(explanation)}s"
+    claim = f"the fewest {top} whose removal should change the prediction, or says that no few do"
+    if explanation.score_kind != "additive":
+        claim = f"its {top}, which should matter more than all the others"
+    elif explanation.value is not None:
+        claim = f"the {top} that hold half of its scores, and the output to expect without them"
+    return f"In a check, an explanation names {claim}. The model is then run to confirm that."
 
 
 def findings(explanation: "Explanation") -> Iterator[str]:
@@ -121,42 +136,47 @@ def findings(explanation: "Explanation") -> Iterator[str]:
     if explanation.check is not None:
         yield _check_line(explanation, explanation.check)
     elif explanation.confidence is not None:
-        yield f"Estimated chance of passing a check: {_percent(explanation.confidence)}."
+        chance, nouns = _percent(explanation.confidence), f"{_noun(explanation)}s"
+        yield f"Estimated chance that the model confirms the effect of the top {nouns}: {chance}."
 
 
 def _check_line(explanation: "Explanation", check: Check) -> str:
-    verdict, count = f"Check {'passed' if check.passed else 'failed'}", len(check.features)
-    if explanation.confidence is not None:
-        verdict += f" (estimated chance of passing: {_percent(explanation.confidence)})"
+    verdict, count = f"Check {'passed' if check.passed else 'failed'}.", len(check.features)
+    noun, is_value = _noun(explanation), explanation.value is not None
     if not count:
-        return f"{verdict}. There was nothing to remove."
-    is_value = explanation.value is not None
-    output, shown = ("output", "{:z.4g}".format) if is_value else ("prediction", _percent)
-    output = output if explanation.against is None else "share of the two classes"
+        return f"{verdict} No {noun} counts for this {'output' if is_value else 'class'}."
+    output, shown = ("the output", "{:z.4g}".format) if is_value else (explanation.label, _percent)
+    output = f"class {output}" if output.isdecimal() else output
+    output += "" if explanation.against is None else f" against {explanation.against}"
     before, after = shown(check.before), shown(check.measured)
     change = f"{'falls' if check.measured < check.before else 'rises'} from {before} to {after}"
-    expected = "" if check.expected is None else f" The explainer expected {shown(check.expected)}."
-    return (
-        f"{verdict}. Without {_these(explanation, check.features)} the {output} "
-        f"{f'stays at {before}' if before == after else change}.{expected} "
-        f"With {'it' if count == 1 else 'them'} alone the {output} is {shown(check.kept)}."
-    )
+    change = f"stays at {before}" if before == after else change
+    sentences = [verdict, f"Without {_these(explanation, check.features)}, {output} {change}."]
+    if check.expects_change is False:
+        sentences.insert(1, f"No few {noun}s were expected to change the prediction.")
+    if check.expected is not None and not (check.passed and check.expects_change):
+        sentences.append(f"The explainer expected {shown(check.expected)}.")
+    if not check.expects_change:
+        sentences.append(f"With {'it' if count == 1 else 'them'} alone it is {shown(check.kept)}.")
+    return " ".join(sentences)
 
 
 def _these(explanation: "Explanation", indices: Sequence[int]) -> str:
     """Return a phrase for the top features, which names them if their names are short."""
     noun, count = _noun(explanation), len(indices)
-    number = _NUMBERS[count - 2] if 2 <= count < len(_NUMBERS) + 2 else f"{count:,}"
-    names = ", ".join(_names(explanation, indices))
-    if len(names) > _LONGEST_LIST or explanation.heat_map:
-        return f"the top {noun}" if count == 1 else f"the top {number} {noun}s"
-    return f"this {noun} ({names})" if count == 1 else f"these {number} {noun}s ({names})"
+    *first, last = _names(explanation, indices)
+    names = f"{', '.join(first)} and {last}" if first else last
+    if len(names) <= _LONGEST_LIST and not explanation.heat_map:
+        return names
+    return f"the top {noun}" if count == 1 else f"the top {count:,} {noun}s"
 
 
 def _names(explanation: "Explanation", indices: Sequence[int]) -> Iterator[str]:
     for index in indices:
         name = " ".join(explanation.features[index].split())
-        yield f'"{name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 1] + "…"}"'
+        name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
+        is_plain = name.isalpha() and name.lower() != "and"
+        yield name if is_plain else f'"{name}"'
 
 
 def _noun(explanation: "Explanation") -> str:

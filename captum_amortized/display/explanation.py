@@ -63,8 +63,8 @@ class Explanation:
         readout: ``"ablation"`` or ``"shapley"``, or ``None`` for the method's own score.
         interactions: The strongest pairs of features as ``((i, j), effect)``, if they were asked
             for. The effect is how much more one of the two adds with the other than without it.
-        confidence: The estimated probability that this explanation passes verification.
-        check: With ``verify=True``, the model's outputs with and without the top features.
+        confidence: The estimated probability that this explanation passes its check.
+        check: With ``verify=True``, what it claims of its top features, and the model's answer.
         against: The class that the target is contrasted with, if any. Scores are then in log-odds
             of the one against the other, and a check gives the target's share of the two.
         novelty: The share of the fit's held-out inputs that lie nearer to its training inputs than

@@ -135,7 +135,21 @@ def shaded_text(explanation: "Explanation", text: Text) -> list[list[Piece]]:
             pieces.insert(place, Piece(parts[segment][start:end], marks=("focus",)))
             spans.insert(place, (start, end))
             segments.insert(place, segment)
-    return text_lines(text, pieces, spans, segments)
+    lines = text_lines(text, pieces, spans, segments)
+    return list(map(_with_cuts, lines)) if explanation.truncated else lines
+
+
+def _with_cuts(line: list[Piece]) -> list[Piece]:
+    """Mark where the model began and stopped reading, if words lie before or after the features."""
+    if len(line) == 1:
+        return line
+    first, *read, last = line
+    start, end = [first], [last]
+    if any(map(str.isalnum, first.text)):
+        start = [first._replace(marks=("faint",)), Piece("[read from here] ", marks=("verdict",))]
+    if any(map(str.isalnum, last.text)):
+        end = [Piece(" [read up to here]", marks=("verdict",)), last._replace(marks=("faint",))]
+    return [*start, *read, *end]
 
 
 def _are_neighbours(explanation: "Explanation", first: int, last: int) -> bool:

@@ -261,20 +261,23 @@ def _read_out(batch: Batch, readout: str | None) -> Tensor:
     return compute(value, batch.valid.repeat_interleave(scores.shape[1], dim=0)).view_as(scores)
 
 
-def join_windows(parts: list[Explanation], windows: list[Window]) -> Explanation:
-    """Put each window's features at their offsets in the whole text.
+def join_windows(parts: list[Explanation], windows: list[Window]) -> tuple[Explanation, list[int]]:
+    """Put each window's features at their offsets in the whole text, and list their new indices.
 
     The shorter text of a pair is in every window. Its scores are summed if they are additive, and
     otherwise averaged.
     """
     scores_at: defaultdict[tuple[int, tuple[int, int], str], list[float]] = defaultdict(list)
+    order = []
     for part, window in zip(parts, windows, strict=True):
         located = zip(part.segments or (), part.offsets or (), part.features, strict=True)
         for (segment, (start, end), feature), score in zip(located, part.scores, strict=True):
             shift = window.start if segment == window.segment else 0
-            scores_at[segment, (start + shift, end + shift), feature].append(score)
+            order.append((segment, (start + shift, end + shift), feature))
+            scores_at[order[-1]].append(score)
     places, combine = sorted(scores_at), sum if parts[0].score_kind == "additive" else fmean
-    return replace(
+    indices = {place: index for index, place in enumerate(places)}
+    joined = replace(
         parts[0],
         segments=tuple(segment for segment, _, _ in places),
         offsets=tuple(span for _, span, _ in places),
@@ -282,3 +285,4 @@ def join_windows(parts: list[Explanation], windows: list[Window]) -> Explanation
         scores=tuple(combine(scores_at[place]) for place in places),
         truncated=any(part.truncated for part in parts),
     )
+    return joined, [indices[place] for place in order]

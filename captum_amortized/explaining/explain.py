@@ -50,14 +50,13 @@ from captum_amortized.explaining.describing import (
     token_results,
 )
 from captum_amortized.explaining.refinement import Search
-from captum_amortized.explaining.verification import confirm_sources, verify
+from captum_amortized.explaining.verification import confirm_sources, verify, verify_windows
 from captum_amortized.files.packing import digest
 from captum_amortized.networks.input_spec import far_features
+from captum_amortized.report.check import Claim, target_log_odds
 from captum_amortized.report.confidence import (
     MeanStates,
     confidence,
-    predictors,
-    target_log_odds,
 )
 from captum_amortized.state import FittedState
 
@@ -84,10 +83,10 @@ class ExplainOptions:
         check_choice("verify", self.verify, (True, False))
         check_count("refine", self.refine, 0)
         check_choice("windows", self.windows, (True, False))
-        if self.windows and (self.verify or self.interactions):
+        if self.windows and self.interactions:
             raise ValueError(
-                f"{'verify' if self.verify else 'interactions'} needs the model to read each text "
-                "in one call, so it cannot be combined with windows=True."
+                "interactions needs the model to read each text in one call, so it cannot be "
+                "combined with windows=True."
             )
 
     @property
@@ -108,7 +107,7 @@ class ExplainJob(ABC):
 
     Attributes:
         meaning: What the method's own score is, if it says so.
-        k: The count or share of top features that is refined and verified.
+        k: The count or share of top features that is refined, or that the method selects.
     """
 
     runner: QueryRunner
@@ -122,6 +121,11 @@ class ExplainJob(ABC):
         self, features: Features, targets: Tensor | None, *, predict: bool = True
     ) -> Scored:
         """Return the unrefined scores for ``targets``, or for the predicted classes."""
+
+    @property
+    def n_selected(self) -> int | float | None:
+        """How many features scores without a unit name. Signed scores name their own number."""
+        return None if self.score_kind == "additive" else self.k
 
     def check_model(self) -> None:  # noqa: B027
         """Raise if the answers so far show that the scores would describe another model."""
@@ -167,7 +171,7 @@ class ExplainJob(ABC):
             valid, count = encoded.features.valid, options.interactions
             columns["interactions"] = listed_interactions(scored.surrogate, valid, count)
         if options.verify:
-            columns["check"] = verify(runner, encoded.features, scored, classes, self.k)
+            columns["check"] = verify(runner, encoded.features, scored, classes, self.n_selected)
         found = list(explanations_of(encoded, scored, classes, runner, self.score_kind, columns))
         if options.verify and runner.model.info.is_per_token:
             return [confirm_sources(runner, encoded.features, *x) for x in enumerate(found)]
@@ -252,9 +256,10 @@ class FittedJob(ExplainJob):
         outputs, weights = self.runner.outputs, self.state.calibration.confidence
         if weights is None or scored.logits is None or outputs.against is not None:
             return None
-        chances = confidence(weights, predictors(outputs, scored, features.valid, self.k))
-        is_leading = outputs.leading(scored.logits).cpu() == scored.classes(targets).cpu()
-        return chances.where(is_leading, torch.nan)
+        classes = scored.classes(targets).cpu()
+        claim = Claim.of(outputs, scored, features.valid, classes, self.n_selected)
+        chances = confidence(weights, claim.predictors(scored.scores, features.valid))
+        return chances.where(outputs.leading(scored.logits).cpu() == classes, torch.nan)
 
     def _check_range(self, features: Features, scores: Tensor) -> None:
         """Warn about values far outside the training range, and never let NaN pass as a score."""
@@ -378,9 +383,16 @@ def _in_windows(job: ExplainJob, whole: Encoded, row: int, target: Tensor | None
     if job.score_kind == "additive":
         scores = scores * shares[:, None]
     scored = replace(scored, scores=scores, confidence=None, novelty=None)
-    parts = job.describe(encoded, scored, classes.expand(len(rows)))
+    unchecked = replace(job, options=replace(job.options, verify=False))
+    parts = unchecked.describe(encoded, scored, classes.expand(len(rows)))
     fields = next(prediction_fields(outputs, logits, classes, logits.argmax(dim=1)))
-    return replace(join_windows(parts, windows), text=text, **fields)
+    joined, indices = join_windows(parts, windows)
+    if job.options.verify:
+        valid, total = encoded.features.valid.cpu(), Scored(torch.tensor([joined.scores]), logits)
+        places = valid.long().masked_scatter(valid, torch.tensor(indices))
+        about = encoded.features, places, shares, total, classes, job.n_selected
+        fields["check"] = verify_windows(job.runner, *about)
+    return replace(joined, text=text, **fields)
 
 
 def with_targets(

@@ -22,7 +22,7 @@ from captum_amortized.explaining.describing import MOST_ENUMERATED, ablation, sh
 from captum_amortized.explaining.posterior import Posterior, normal
 from captum_amortized.gates import GRADIENT_QUERIES, gate_gradients
 from captum_amortized.metrics.removal import Outcome
-from captum_amortized.report.confidence import target_log_odds
+from captum_amortized.report.check import target_log_odds
 
 # What each turn asks, in a cycle: remove the top features, keep only those, or remove a random
 # half and then the other. The numbers are multiples of k.
@@ -131,7 +131,7 @@ class Search:
 
     @autocast_suspended()
     def result(self) -> Scored:
-        """Return the corrected scores and surrogate. A changed top has no known confidence."""
+        """Return the corrected scores and surrogate. Corrected ones have no known confidence."""
         scores, parts = self._scores.clone(), []
         for rows in self._batches(torch.arange(len(scores))):
             posterior = self._posterior(rows)
@@ -145,8 +145,7 @@ class Search:
                 exact = shapley(value, self._valid[rows] & is_exact[:, None])
                 scores[rows] = exact.where(is_exact[:, None], scores[rows])
         if (confidence := self._scored.confidence) is not None:
-            is_same = (self._top(scores) == self._top(self._scored.scores.cpu())).all(dim=1)
-            confidence = confidence.where(is_same, torch.nan)
+            confidence = confidence.where(self.spent == 0, torch.nan)
         surrogate = self._scored.surrogate and Surrogate(parts, scores.shape[1])
         scores = scores.to(self._features.device)
         return replace(self._scored, scores=scores, confidence=confidence, surrogate=surrogate)

@@ -1,6 +1,7 @@
 """Asking the model whether explanations hold: their top features, and an answer's sources."""
 
 from dataclasses import replace
+from math import isnan
 
 import torch
 from torch import Tensor
@@ -11,33 +12,55 @@ from captum_amortized.core.runner import QueryRunner
 from captum_amortized.display.check import Check
 from captum_amortized.display.citations import SMALLEST_GAIN, claims
 from captum_amortized.display.explanation import Explanation
-from captum_amortized.report.evaluation import evaluate_top_k
+from captum_amortized.report.check import Claim, target_log_odds, without_and_with
 
 
 def verify(
-    runner: QueryRunner, features: Features, scored: Scored, targets: Tensor, k: int | float
+    runner: QueryRunner, features: Features, scored: Scored, targets: Tensor, k: int | float | None
 ) -> list[Check]:
-    """Return a check of each example's top ``k`` features, for two queries each."""
-    assert scored.logits is not None
-    outputs, valid = runner.outputs, features.valid
-    result = evaluate_top_k(runner, features, scored.logits, scored.scores, k, targets)
-    top, log_odds, passed = result.top, result.log_odds(), result.passed().tolist()
+    """Return a check of each example's claim, for two queries each. Selectors give their ``k``."""
+    claim = Claim.of(runner.outputs, scored, features.valid, targets, k)
+    answers = without_and_with(runner, features, claim.top)
+    return _checks(claim, features.valid.cpu(), answers, targets)
 
-    def shown(values: Tensor) -> list[float]:
-        return (values if outputs.is_regression else values.sigmoid()).tolist()
 
-    before, measured, kept = map(shown, log_odds)
-    expected = None if scored.surrogate is None else shown(scored.surrogate(~top[:, None])[:, 0])
+def verify_windows(
+    runner: QueryRunner,
+    features: Features,
+    places: Tensor,
+    shares: Tensor,
+    joined: Scored,
+    target: Tensor,
+    k: int | float | None,
+) -> Check:
+    """Check a long text, for two queries a window. Its logits are the windows' weighted mean.
+
+    ``joined`` has the whole text's scores, and ``places`` the index in them of each window's
+    ``features``.
+    """
+    valid = torch.ones_like(joined.scores, dtype=torch.bool)
+    claim = Claim.of(runner.outputs, joined, valid, target, k)
+    answers = shares[None] @ without_and_with(runner, features, claim.top[0, places])
+    return _checks(claim, valid, answers, target)[0]
+
+
+def _checks(claim: Claim, valid: Tensor, answers: Tensor, targets: Tensor) -> list[Check]:
+    removed, kept = (target_log_odds(claim.outputs, x, targets) for x in answers)
+    values = torch.stack([claim.before, claim.expected, removed, kept], dim=1)
+    values = values if claim.outputs.is_regression else values.sigmoid()
+    has_no_claim = (claim.expected + claim.threshold).isnan().tolist()
+    expects_change, passed = claim.expects_change, claim.is_confirmed(removed, kept)
     return [
         Check(
-            features=tuple(torch.where(top[row, valid[row]])[0].tolist()),
-            before=before[row],
-            expected=None if expected is None else expected[row],
-            measured=measured[row],
-            kept=kept[row],
-            passed=passed[row],
+            features=tuple(torch.where(claim.top[row, valid[row]])[0].tolist()),
+            before=before,
+            expected=None if isnan(expected) else expected,
+            measured=measured,
+            kept=alone,
+            passed=bool(passed[row]),
+            expects_change=None if has_no_claim[row] else bool(expects_change[row]),
         )
-        for row in range(len(features))
+        for row, (before, expected, measured, alone) in enumerate(values.tolist())
     ]
 
 

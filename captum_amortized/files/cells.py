@@ -19,7 +19,7 @@ _TEXT_NAMES = frozenset(
 )
 _BESIDE_TEXTS = re.compile(
     r"(label|target|class|category|sentiment)(s| ?name| ?text)?|rating|score|stars|date"
-    r"|(.* )?(ids?|idx|index|uuid|key|number)|unnamed: \d+"
+    r"|(.* )?(ids?|idx|index|uuid|key|number|mask)|unnamed: \d+"
 )
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _GAP = "None|nan|NaN|null|<NA>"

@@ -47,6 +47,7 @@ def migrate(settings: dict[str, Any], tensors: dict[str, Tensor]) -> None:
     if (known := settings["fingerprint"]) is not None:
         settings["fingerprint"] = {"quantized": False, "matched": False} | known
     _migrate_model(settings["schema"])
+    tensors.pop("calibration/confidence", None)  # It foretold another check.
     if (usual := tensors.pop("calibration/usual", None)) is not None:  # A mean and a deviation.
         normal = torch.special.ndtri((torch.arange(_N_LEVELS) + 0.5) / _N_LEVELS)
         tensors["calibration/levels"] = usual[0] + usual[1] * normal

@@ -22,7 +22,7 @@ from captum_amortized.core.outputs import OutputSpace
 from captum_amortized.core.precision import values_differ
 from captum_amortized.core.reference import OtherPredictionError
 from captum_amortized.core.runner import QueryRunner
-from captum_amortized.errors import warn
+from captum_amortized.errors import refuse_keywords, refuse_second_argument, warn
 from captum_amortized.files.packing import from_json, to_json
 from captum_amortized.models.registry import KINDS, load_model
 from captum_amortized.networks.encoders import frozen_states
@@ -95,25 +95,29 @@ def keyword_names(method: type) -> Iterator[str]:
 
 
 def refusing_wrapper_keywords(init: Function) -> Function:
-    """Make an explainer's ``__init__`` name the wrapper that a misplaced keyword belongs to.
+    """Make an explainer's ``__init__`` say what to do instead of passing a misplaced argument.
 
     The signature, which ``keyword_names`` reads, stays the same.
     """
     parameters = inspect.signature(init).parameters
-    if any(x.kind is x.VAR_KEYWORD for x in parameters.values()):
-        return init  # It passes unknown keywords on to its base class.
+    passes_on = any(x.kind is x.VAR_KEYWORD for x in parameters.values())  # To its base class.
+    kinds = [x.kind for x in parameters.values() if x.kind < x.KEYWORD_ONLY]
+    takes_one = kinds[1:] == [inspect.Parameter.POSITIONAL_OR_KEYWORD]
 
     @functools.wraps(init)
     def checked(self: object, /, *arguments: Any, **keywords: Any) -> Any:
-        for name in sorted(keywords.keys() - parameters.keys()):
+        method, unknown = type(self).__name__, sorted(keywords.keys() - parameters.keys())
+        if takes_one:
+            refuse_second_argument(method, arguments)
+        for name in () if passes_on else unknown:
             if calls := _calls_that_take(name):
-                method = type(self).__name__
                 raise TypeError(
                     f"{method} takes no {name!r}, which is a setting of the model's wrapper. "
                     f"Wrap the model first, as in {' or '.join(f'{method}({x})' for x in calls)}."
                     + " For the size of training batches, pass it to fit()."
                     * (name == "batch_size")
                 )
+            refuse_keywords(method, [name], init)
         return init(self, *arguments, **keywords)
 
     return cast(Function, checked)

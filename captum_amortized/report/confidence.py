@@ -1,4 +1,4 @@
-"""When to trust an explanation: the rule that verifies it, and estimates that need no query.
+"""Estimates of when to trust an explanation, which need no query: confidence and novelty.
 
 An input's distance is what the main directions of the training inputs leave unexplained of its
 mean hidden state. Short inputs have noisier means, so the trend with length is taken out.
@@ -12,70 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from captum_amortized.core.batch import Scored
-from captum_amortized.core.features import count_for, top_features, top_share
-from captum_amortized.core.outputs import OutputSpace
 from captum_amortized.core.privacy import FEWEST_INPUTS
-
-# An output without probabilities must change by this many of its standard deviations.
-_SMALLEST_CHANGE = 0.1
 
 _N_DIRECTIONS = 16
 _TINY = 1e-6
-
-
-def target_log_odds(outputs: OutputSpace, logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the ``(N,)`` log-odds of the targets, or their values, on the CPU."""
-    return outputs.log_odds(logits.cpu()).gather(1, targets.cpu()[:, None])[:, 0]
-
-
-def margins(
-    outputs: OutputSpace, targets: Tensor, before: Tensor, removed: Tensor, kept: Tensor
-) -> Tensor:
-    """Return ``(N, 2)``: by how much the top features are necessary, and are sufficient.
-
-    They are necessary if removing them halves the target's probability, and sufficient if they
-    alone keep half of it. An output without probabilities must change noticeably without them, and
-    at most half as much with them alone.
-
-    Args:
-        outputs: What the model's outputs mean.
-        targets: The ``(N,)`` explained classes.
-        before: The targets' log-odds for the whole inputs.
-        removed: Their log-odds without the top features.
-        kept: Their log-odds with only the top features.
-    """
-    if outputs.is_regression:
-        scales = before.new_tensor(outputs.scales)[targets.cpu()]
-        without, alone = (outputs.importance(before - x) / scales for x in (removed, kept))
-        return torch.stack([without - _SMALLEST_CHANGE, without / 2 - alone], dim=1)
-    half = F.logsigmoid(before) - (2 - before.sigmoid()).log()  # The log-odds of p / 2.
-    return torch.stack([half - removed, kept - half], dim=1)
-
-
-def passes(found: Tensor) -> Tensor:
-    """Return whether both ``margins`` of each example are met."""
-    return (found >= 0).all(dim=1)
-
-
-def predictors(outputs: OutputSpace, scored: Scored, valid: Tensor, k: int | float) -> Tensor:
-    """Return ``(N, F)`` numbers that tell good explanations of the leading class from bad ones.
-
-    They are the prediction, the number of features, and what the explainer expects of the top
-    features: their margins under its surrogate, or else their share of the positive scores.
-    """
-    assert scored.logits is not None
-    logits, valid = scored.logits.cpu(), valid.cpu()
-    targets, ranked = outputs.leading(logits), outputs.importance(scored.scores.cpu())
-    top = top_features(ranked, valid, count_for(k, valid))
-    if scored.surrogate is None:
-        expected = top_share(ranked, top)[:, None]
-    else:
-        removed, kept = scored.surrogate(torch.stack([~top, top], dim=1)).T
-        found = margins(outputs, targets, target_log_odds(outputs, logits, targets), removed, kept)
-        expected = torch.cat([found, found.amin(dim=1, keepdim=True)], dim=1)
-    prediction = target_log_odds(outputs, outputs.standardized(logits), targets)
-    return torch.column_stack([prediction, valid.sum(dim=1), expected]).asinh()
 
 
 def fit_confidence(inputs: Tensor, passed: Tensor) -> Tensor:
@@ -92,7 +32,7 @@ def fit_confidence(inputs: Tensor, passed: Tensor) -> Tensor:
 
 
 def confidence(weights: Tensor, inputs: Tensor) -> Tensor:
-    """Return each explanation's estimated probability of passing, from its ``predictors``."""
+    """Return each explanation's estimated probability of passing, from ``Claim.predictors``."""
     return (inputs @ weights[:-1] + weights[-1]).sigmoid()
 
 

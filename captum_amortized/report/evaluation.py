@@ -12,7 +12,7 @@ from captum_amortized.core.outputs import OutputSpace
 from captum_amortized.core.runner import QueryRunner
 from captum_amortized.distributed import ProcessGroup
 from captum_amortized.metrics.removal import Experiment, Outcome
-from captum_amortized.report.confidence import margins, passes, target_log_odds
+from captum_amortized.report.check import target_log_odds
 from captum_amortized.report.probe import SMALLEST_GAIN, MaskProbeResult, is_clear_gain, probe_masks
 from captum_amortized.report.report import Quality, Report
 
@@ -52,15 +52,6 @@ class TopKResult:
     def faithfulness(self) -> Tensor:
         """Return comprehensiveness minus sufficiency for each example. Higher is better."""
         return self.removed.drop() - self.kept.drop()
-
-    def log_odds(self) -> list[Tensor]:
-        """Return the targets' log-odds: as they are, without the top features, and with those."""
-        answers = (self.kept.before, self.removed.after, self.kept.after)
-        return [target_log_odds(self.kept.outputs, x, self.kept.targets) for x in answers]
-
-    def passed(self) -> Tensor:
-        """Return whether each example's top features pass verification."""
-        return passes(margins(self.kept.outputs, self.kept.targets, *self.log_odds()))
 
     def correlation(self, scores: Tensor, classes: Tensor, processes: ProcessGroup) -> float | None:
         """Return how the removed features' summed scores correlate with the classes' real falls."""
@@ -108,11 +99,8 @@ def evaluate(
     targets: Tensor | None = None,
     *,
     is_through_model: bool = False,
-) -> tuple[Report, TopKResult, TopKResult]:
-    """Return a report of the scores' quality, without the costs, and the answers behind it.
-
-    Those are all processes' for the scores, and this process's for a random ranking.
-    """
+) -> tuple[Report, TopKResult]:
+    """Return a report of the scores' quality, and this process's answers for a random ranking."""
     noise = torch.rand(scores.shape, generator=torch.Generator().manual_seed(0)).to(scores)
     started = time.perf_counter()
     ours, control = (
@@ -148,7 +136,7 @@ def evaluate(
         majority=None if probe is None else probe.majority,
         seconds_per_query=seconds / (4 * len(features)),
     )
-    return report, ours, control
+    return report, control
 
 
 def _random_ranking_warning(ours: TopKResult, random: TopKResult) -> str | None:

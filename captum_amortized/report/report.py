@@ -4,11 +4,14 @@ import math
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
+
+from markupsafe import escape
 
 from captum_amortized.core.features import describe_k
 from captum_amortized.display.layout import text_table
+from captum_amortized.display.markup import fragment
 from captum_amortized.errors import check_number
 from captum_amortized.files.packing import from_json
 
@@ -127,9 +130,29 @@ class Report(Quality):
     def __repr__(self) -> str:
         if not self.n_examples:
             return textwrap.fill(" ".join([f"{self.method}.", *self.warnings]), 88)
+        lines, notes = self._lines()
+        notes += [f"Warning: {warning}" for warning in self.warnings]
+        table = text_table(self._cells())
+        return "\n".join(
+            [self._title, "", *table, "", *lines, *(textwrap.fill(x, 88) for x in notes)]
+        )
+
+    def _repr_html_(self) -> str:
+        if not self.n_examples:
+            return str(escape(self))
+        first, second, *rows = self._cells()
+        header = [f"{x}, {y}" if x else y for x, y in zip(first, second, strict=True)]
+        table = fragment("table", self._title, [header, *rows])
+        return str(fragment("report", self, describe_k(self.k), table, chain(*self._lines())))
+
+    @property
+    def _title(self) -> str:
         source = "held-out " if self.n_trained else ""
-        lines = [f"{self.method} on {self.n_examples:,} {source}inputs, {describe_k(self.k)}", ""]
-        lines += [*self._table(), "", f"Model outputs: {self.output}."]
+        return f"{self.method} on {self.n_examples:,} {source}inputs, {describe_k(self.k)}"
+
+    def _lines(self) -> tuple[list[str], list[str]]:
+        """Return the short lines below the table, and the notes that may need wrapping."""
+        lines = [f"Model outputs: {self.output}."]
         lines += self._checks()
         cost = f"{self.queries:,} model queries in {self.seconds:.1f} s."
         trained = f"Trained on {self.n_trained:,} of {self.n_inputs:,} inputs: "
@@ -141,16 +164,16 @@ class Report(Quality):
                 f"Against Lime with {_LIME_QUERIES} samples, the fit pays off after {count:,} "
                 "explanations."
             )
-        notes = [f"Warning: {warning}" for warning in self.warnings]
-        if self.n_truncated:
-            notes.insert(0, f"Truncated to fit the model: {self.n_truncated:,} inputs.")
+        notes = [f"Truncated to fit the model: {self.n_truncated:,} inputs."] * bool(
+            self.n_truncated
+        )
         if self.rare_classes:
             lengths = accumulate(len(name) + 2 for name in self.rare_classes)
             n_shown = max(sum(length <= _LONGEST_LIST for length in lengths), 1)
             shown, n_more = "; ".join(self.rare_classes[:n_shown]), len(self.rare_classes) - n_shown
             more = f", and {n_more} more in rare_classes" * bool(n_more)
             notes.insert(0, f"Too few examples for reliable figures: {shown}{more}.")
-        return "\n".join(lines + [textwrap.fill(note, 88) for note in notes])
+        return lines, notes
 
     def _checks(self) -> Iterator[str]:
         if self.agreement is not None:
@@ -167,7 +190,7 @@ class Report(Quality):
                 f"(most common class: {self.majority:.0%})."
             )
 
-    def _table(self) -> list[str]:
+    def _cells(self) -> list[list[str]]:
         rows: list[tuple[str, Quality]] = [("all", self)]
         if len(self.per_class) > 1:
             common = sorted(self.per_class.items(), key=lambda item: -item[1].n_examples)
@@ -180,7 +203,7 @@ class Report(Quality):
         if self.post_hoc_accuracy is None:
             del columns["post_hoc_accuracy"]
         directions = ["lower" if name == "sufficiency" else "higher" for name in columns]
-        cells = [
+        return [
             ["", "", *columns.values()],
             ["", "inputs", *(f"{direction} (random)" for direction in directions)],
             *(
@@ -188,7 +211,6 @@ class Report(Quality):
                 for label, quality in rows
             ),
         ]
-        return text_table(cells)
 
 
 def _with_random(quality: Quality, name: str) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, IterableDataset
 
-from captum_amortized.core.containers import is_frame, iter_items
+from captum_amortized.core.containers import is_frame, is_hub_dataset, iter_items
 from captum_amortized.core.features import Features, present_features
 from captum_amortized.errors import check_choice
 from captum_amortized.text.encoding import DELETED, Text, TextBatch, TextEncoder
@@ -159,7 +159,8 @@ def holds_strings(sample: Any) -> bool:
         return True
     try:
         first = next(iter_items(sample), None)
-        return not isinstance(first, Mapping) and isinstance(TextLayout().read(first), str)
+        is_row = isinstance(first, Mapping) and not is_hub_dataset(sample)
+        return not is_row and isinstance(TextLayout().read(first), str)
     except (TypeError, ValueError):
         return False
 

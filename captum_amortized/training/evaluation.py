@@ -15,16 +15,14 @@ from captum_amortized.core.features import Features
 from captum_amortized.core.runner import QueryRunner
 from captum_amortized.distributed import ProcessGroup
 from captum_amortized.metrics.removal import Experiment
+from captum_amortized.report.check import Claim, target_log_odds, without_and_with
 from captum_amortized.report.confidence import (
     Calibration,
     MeanStates,
     Novelty,
     fit_confidence,
-    predictors,
 )
 from captum_amortized.report.evaluation import (
-    QUERIES_PER_TEST_EXAMPLE,
-    TopKResult,
     WordList,
     evaluate,
     has_words,
@@ -40,7 +38,6 @@ if TYPE_CHECKING:
 
 # The inputs' main directions are learned from this many of them, and their distances from this few.
 _MOST_TRAINING_INPUTS, _FEWEST_HELD_OUT = 800, 30
-_FEWEST_VERDICTS = 20
 
 
 class _Measured:
@@ -76,12 +73,12 @@ class _Measured:
         scored: Scored,
         targets: Tensor | None,
         processes: ProcessGroup,
-    ) -> tuple[Report, TopKResult]:
-        """Query the model about the scores, and return the report and the answers behind it."""
+    ) -> Report:
+        """Query the model about the scores."""
         method, logits = self._method, scored.logits
         assert logits is not None
         name, k = method.get_name(), method.report_k
-        report, top_k, random = evaluate(
+        report, random = evaluate(
             name,
             runner,
             features,
@@ -104,7 +101,7 @@ class _Measured:
             share = processes.mean(float(matches.mean()), len(matches))
             reference = "model" if method._fitted().word_tokenizer is None else "labels"
             report = replace(report, agreement=share, agrees_with=reference)
-        return report, top_k
+        return report
 
 
 def evaluate_examples(
@@ -130,7 +127,7 @@ def evaluate_examples(
     if has_no_model and examples.labels is not None:
         measured.add(scored.logits, runner.outputs.from_labels(examples.labels))
     return replace(
-        measured.report(runner, features, scored, targets, processes)[0],
+        measured.report(runner, features, scored, targets, processes),
         queries=runner.queries - queries_before,
         seconds=time.perf_counter() - started,
         seconds_per_explanation=scoring / len(features),
@@ -149,23 +146,26 @@ def evaluate_fit(
     """Return the quality part of a fit's report, and the calibration, from the test cache."""
     features, k, processes = test.features, method.report_k, config.processes
     measured = _Measured(method, features)
+    is_checked = all(processes.gather(budget.checks(len(test))))
 
     def score(batch: Batch) -> Tensor:
         scores = method._target_scores(batch)
         measured.observe(batch, batch.rows)
         return scores
 
-    with config.clock.reporting(runner, (QUERIES_PER_TEST_EXAMPLE - 1) * len(test)):
+    with config.clock.reporting(runner, budget.report_queries(len(test))):
         started = time.perf_counter()
         scores = leading_class_scores(score, test, config.batch_size)
         seconds_each = (time.perf_counter() - started) / len(test)
         scored = Scored(scores, test.model_outputs.logits)
-        report, top_k = measured.report(runner, features, scored, None, processes)
+        report = measured.report(runner, features, scored, None, processes)
+        confidence = _fit_confidence(method, runner, test, scored, config) if is_checked else None
         is_affordable = budget.is_flexible or runner.queries + len(test) <= budget.max_queries
         # A word list made from one process's share of the texts would be too easy to beat.
         if has_words(runner, features) and is_affordable and processes.size == 1:
             report = replace(report, word_list=_word_list_drop(runner, train, test, k))
-    calibration = calibrate(method, runner, train, test, scores, top_k.passed(), config)
+    novelty = None if runner.model.info.is_per_token else _novelty(train, test)
+    calibration = Calibration(confidence, processes.broadcast(novelty))
     return replace(report, seconds_per_explanation=seconds_each), calibration
 
 
@@ -211,28 +211,29 @@ def leading_class_scores(score: Callable[[Batch], Tensor], cache: QueryCache, si
 
 
 @torch.no_grad()
-def calibrate(
+def _fit_confidence(
     method: "AmortizedAttribution",
     runner: QueryRunner,
-    train: QueryCache,
     test: QueryCache,
-    scores: Tensor,
-    passed: Tensor,
+    scored: Scored,
     config: FitConfig,
-) -> Calibration:
-    """Return the calibration for this process's test ``scores``, and all processes' verdicts."""
-    valid, surrogate = test.features.valid, None
+) -> Tensor | None:
+    """Check the explanations of the test examples, and learn to foretell the verdicts."""
+    outputs, valid = runner.outputs, test.features.valid
     if method.has_surrogate:
         batches = ((test.batch(rows), rows) for rows in test.plan_batches(config.batch_size))
         parts = [SurrogatePart.anchored(method.surrogate(x), x, rows) for x, rows in batches]
-        surrogate = Surrogate(parts, valid.shape[1])
-    scored = Scored(scores, test.model_outputs.logits, surrogate=surrogate)
-    own = predictors(runner.outputs, scored, valid, method.report_k)
-    inputs = torch.cat(config.processes.gather(own))
-    is_enough = len(passed) >= _FEWEST_VERDICTS
-    weights = fit_confidence(inputs, passed) if is_enough and inputs.isfinite().all() else None
-    novelty = None if runner.model.info.is_per_token else _novelty(train, test)
-    return Calibration(weights, config.processes.broadcast(novelty))
+        scored = replace(scored, surrogate=Surrogate(parts, valid.shape[1]))
+    targets = outputs.leading(test.model_outputs.logits)
+    k = None if method.score_kind == "additive" else method.report_k
+    claim = Claim.of(outputs, scored, valid, targets, k)
+    answers = without_and_with(runner, test.features, claim.top)
+    own = (
+        claim.predictors(scored.scores, valid),
+        claim.is_confirmed(*(target_log_odds(outputs, x, targets) for x in answers)),
+    )
+    inputs, passed = map(torch.cat, zip(*config.processes.gather(own), strict=True))
+    return fit_confidence(inputs, passed) if inputs.isfinite().all() else None
 
 
 def _novelty(train: QueryCache, test: QueryCache) -> Novelty | None:

@@ -21,7 +21,7 @@ from captum_amortized.networks.input_spec import (
     measure_inputs,
     with_statistics,
 )
-from captum_amortized.report.evaluation import QUERIES_PER_TEST_EXAMPLE, evaluate_top_k
+from captum_amortized.report.evaluation import evaluate_top_k
 from captum_amortized.report.report import Report
 from captum_amortized.state import Fingerprint, FittedState
 from captum_amortized.training.cache import Caches, QueryCache
@@ -182,8 +182,8 @@ def _read_test(
     seconds = clock.elapsed - started
     per_token = seconds / (runner.tokens - tokens)
     clock.expect_speed(per_token / path.speedup, budget.tokens_per_query)
-    tokens_each = (QUERIES_PER_TEST_EXAMPLE - 1) * budget.tokens_per_query * budget.whole_cost
-    clock.expect_report(per_token * tokens_each * len(test))
+    per_query = per_token * budget.tokens_per_query * budget.whole_cost
+    clock.expect_report(per_query * budget.report_queries(len(test)))
     return cache, seconds / len(test)
 
 

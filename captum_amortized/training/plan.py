@@ -27,6 +27,7 @@ from captum_amortized.core.runner import QueryRunner, batch_budget
 from captum_amortized.distributed import ProcessGroup
 from captum_amortized.errors import check_choice, check_count, check_number
 from captum_amortized.files.packing import digest
+from captum_amortized.report.check import CHECK_QUERIES
 from captum_amortized.report.evaluation import QUERIES_PER_TEST_EXAMPLE
 from captum_amortized.state import SavedState
 from captum_amortized.training import clock
@@ -45,7 +46,7 @@ CACHE_BYTES = 2**30
 #: The most validations in a fit whose early stopping queries the model.
 QUERIED_VALIDATIONS = 10
 
-_MOST_HELD_OUT = 200
+_MOST_HELD_OUT, _FEWEST_CHECKED = 200, 20
 _MOST_MASKS = 128
 _FEWEST_TEACHER_RUNS = 20
 
@@ -222,10 +223,18 @@ class Budget:
         """Return how many examples to use for early stopping."""
         return self._held_out(available, 1 + self.queries_each + self._early_stopping_cost(1))
 
+    def checks(self, n_test: int) -> bool:
+        """Whether there are enough test examples to learn the confidence from their checks."""
+        return n_test * self.n_shares >= _FEWEST_CHECKED
+
+    def report_queries(self, n_test: int) -> int:
+        """Return what the report costs once its examples have been predicted."""
+        return (QUERIES_PER_TEST_EXAMPLE - 1 + CHECK_QUERIES * self.checks(n_test)) * n_test
+
     def for_training(self, n_validation: int, n_test: int) -> int:
         """Return the queries that are left after reserving those of validation and the report."""
-        report_cost = (QUERIES_PER_TEST_EXAMPLE - 1) * n_test  # The predictions are already paid.
-        return self.max_queries - report_cost - self._early_stopping_cost(n_validation)
+        reserved = self.report_queries(n_test) + self._early_stopping_cost(n_validation)
+        return self.max_queries - reserved
 
     def masks_per_example(self, affordable: int, features: Features, n_classes: int) -> int:
         """Return how many masks, in pairs, fit the queries and a quarter of the cache."""
@@ -273,8 +282,9 @@ def _plan(
     per_query, left = per_token * budget.tokens_per_query, max(config.clock.left, 0)
     per_test = per_query * budget.whole_cost * QUERIES_PER_TEST_EXAMPLE
     n_tested = min(max(int(_REPORT_SHARE * left / per_test), _FEWEST_TESTED), budget.most_tested)
-    queries = _QUERY_SHARE * max(left - n_tested * per_test, 0) * speedup / per_query
-    return int(queries) + QUERIES_PER_TEST_EXAMPLE * n_tested, n_tested, n_timed
+    reported = n_tested + budget.report_queries(n_tested)
+    queries = _QUERY_SHARE * max(left / per_query - reported * budget.whole_cost, 0) * speedup
+    return int(queries) + reported, n_tested, n_timed
 
 
 def _time_model(

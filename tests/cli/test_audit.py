@@ -10,6 +10,7 @@ from transformers import BertForSequenceClassification
 
 from captum_amortized import L2X, AmortizedAttribution, FastAblation
 from captum_amortized import testing as problems
+from captum_amortized.cli.output import with_flags
 from tests.helpers import quick_fit
 from tests.helpers.commands import lines_of, listed_numbers, run
 from tests.helpers.families import own_logits
@@ -52,8 +53,8 @@ def test_every_output_names_the_mistakes(saved, cue_model):
 def test_a_target_changes_what_is_explained_and_not_what_is_wrong(saved):
     text = Page(page_of(LABELLED, *saved, *WITH_LABELS, "--target", "good")).text
     assert "wrong about 2 of the 4" in text
-    assert "Mistaken for bad" not in text
-    assert "without --target" in text
+    assert re.search(r"Mistaken for bad: 1 input\s*feature.*?example\s*awful", text, re.DOTALL)
+    assert "Mistaken for good: 1 input" in text
 
 
 def test_the_trust_section_measures_this_file(saved, loaded):
@@ -61,10 +62,12 @@ def test_the_trust_section_measures_this_file(saved, loaded):
     for texts in (TEXTS, uninformative):
         text = Page(page_of(pd.DataFrame({"text": [*texts, ""]}), *saved)).text
         figure = f"{loaded.evaluate(texts).comprehensiveness:z.2f}"
-        assert re.search(f"On {len(texts)} texts drawn from this file.*? by {figure} on", text)
+        assert re.search(f"On {len(texts)} inputs, removing.*? by {figure} on", text)
         assert (float(figure) > 0.3) == (texts is TEXTS)
-        assert f"held-out texts it is {loaded.report.comprehensiveness:.2f}" in text
-    assert "On 2 texts drawn" in Page(page_of(LABELLED, *saved, "--evaluate", 2)).text
+        assert re.search(f"from the fit.*? by {loaded.report.comprehensiveness:.2f} on", text)
+    assert "Not without a closer look." in text
+    assert "a larger --max-queries" in text
+    assert "On 2 inputs, removing" in Page(page_of(LABELLED, *saved, "--evaluate", 2)).text
     assert "not from this file" in Page(page_of(LABELLED, *saved, "--evaluate", 0)).text
 
 
@@ -77,7 +80,7 @@ def test_read_outs_interactions_and_checks_are_the_librarys(saved, loaded):
     assert f"{sum(x.check.passed for x in expected)} of 5 (" in page
     for shown in (page, explain(LABELLED, *saved, *flags).stdout):
         assert shown.count("the estimated effect of removing it alone") == 1
-        assert shown.count("Interactions: ") == shown.count("The explainer expected") == 5
+        assert shown.count("Interactions: ") == shown.count(" falls from ") == 5
 
 
 def test_a_file_of_text_says_what_the_methods_own_scores_mean(saved, loaded, tmp_path):
@@ -142,7 +145,7 @@ def test_more_classes(tmp_path, problem):
         ([*WITH_LABELS, "--label-map", "bad=ugly"], 2, "['bad', 'good']"),
         (["--word", "film"], 2, "HTML page"),
         (["--word", " ", "--to", "html"], 2, "is empty"),
-        (["--verify", "--windows"], 2, "cannot be combined"),
+        (["--interactions", 1, "--windows"], 2, "cannot be combined"),
     ],
 )
 def test_bad_options(saved, flags, code, message):
@@ -156,3 +159,32 @@ def test_a_method_that_only_selects(tmp_path):
             "Use FastAblation" in explain(LABELLED, *flags, *extra, "--to", "html", code=2).stderr
         )
     assert "orange" not in Page(page_of(LABELLED, *flags, "--verify")).text
+
+
+def test_a_page_without_a_fit_is_measured_too(home, cue_model):
+    text = Page(page_of(LABELLED, "--model", home / "model", "--queries", 0)).text
+    without_cues = ["a film", "the plot was", "cast", "story", "a scene"]
+    before, after = (own_logits(*cue_model, x).softmax(dim=1) for x in (TEXTS, without_cues))
+    fall = (before - after).gather(1, before.argmax(dim=1, keepdim=True)).mean()
+    assert re.search(f"On 5 inputs, removing.*? by {fall:.2f} on", text)
+
+
+def test_long_texts_are_marked_or_checked_in_windows(saved):
+    frame = pd.DataFrame({"text": ["the plot was quite overlong and " * 30 + "superb"]})
+    assert "[read up to here]" in Page(page_of(frame, *saved)).text
+    whole = Page(page_of(frame, *saved, "--windows", "--verify", "--target", "good")).text
+    assert "[read up to here]" not in whole
+    assert re.search(r"Check \w+\. .*Without", whole)
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("It took 9 s despite max_seconds=5.", "It took 9 s despite --max-seconds 5."),
+        ("Try a lower learning_rate, more inputs, or X.", "Try more inputs, or X."),
+        ("Use removal='delete', or init_from.", "Use --removal delete, or --init-from."),
+        ("No column 'max_length' in a/max_length.", "No column 'max_length' in a/max_length."),
+    ],
+)
+def test_advice_names_flags(message, expected):
+    assert with_flags(message) == expected

@@ -94,7 +94,8 @@ def test_intervals_are_paired_and_have_the_normal_width():
     )
     assert found.interval("b", "first_score", less="a") == approx((0.5, 0.5, 0.5))
     assert found.to_frame().loc["b", "first_score_difference_low"] == approx(0.5)
-    assert "+0.50 (+0.50, +0.50)" in str(found)
+    [line] = [x for x in str(found).splitlines() if "±0.1" in x]
+    assert line.split()[2:] == [f"{mean:.2f}", "±0.10", f"*{mean + 0.5:.2f}", "±0.10"]
 
 
 def test_intervals_count_the_spread_of_seeds():
@@ -242,4 +243,4 @@ def test_small_figures_keep_their_digits_and_streams_serve_twice():
     found = compare(
         total, next(streams), entries, training=next(streams), seeds=2, output="regression"
     )
-    assert "0.0012 (0.0012, 0.0012)" in str(found)
+    assert "0.0012 ±0.0000" in str(found)

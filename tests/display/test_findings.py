@@ -22,7 +22,13 @@ PLAIN = Explanation(
     offsets=((0, 4), (5, 7), (8, 11), (13, 16)),
 )
 CHECK = Check(
-    features=(3, 2, 0), before=0.99, expected=0.2, measured=0.12, kept=0.9996, passed=True
+    features=(3, 2, 0),
+    before=0.99,
+    expected=0.2,
+    measured=0.12,
+    kept=0.9996,
+    passed=True,
+    expects_change=True,
 )
 FULL = replace(
     PLAIN, readout="ablation", interactions=[((2, 3), 24.0)], confidence=0.8, check=CHECK
@@ -88,14 +94,52 @@ def test_a_line_says_what_the_scores_mean(fields, start):
 
 def test_every_display_shows_the_check_and_the_interactions():
     expected = [
-        'Interactions: "not" with "bad" (+24).',
-        'Check passed (estimated chance of passing: 80%). Without these three words ("bad", "not", '
-        '"film") the prediction falls from 99% to 12%. The explainer expected 20%. With them alone '
-        "the prediction is over 99.9%.",
+        "Interactions: not with bad (+24).",
+        "Check passed. Without bad, not and film, good falls from 99% to 12%.",
     ]
     for text in (shown(FULL), explanation_ansi(FULL)):
         assert all(line in text for line in expected)
-    assert "Estimated chance of passing a check: 25%." in shown(replace(PLAIN, confidence=0.25))
+    unchecked = shown(replace(PLAIN, confidence=0.25))
+    assert "chance that the model confirms the effect of the top words: 25%." in unchecked
+
+
+@pytest.mark.parametrize(
+    ("fields", "line"),
+    [
+        (
+            {"passed": False, "measured": 0.9, "features": (3,)},
+            "Check failed. Without bad, good falls from 99% to 90%. The explainer expected 20%.",
+        ),
+        (
+            {"expects_change": False, "expected": 0.8, "measured": 0.85, "features": (3, 2)},
+            "Check passed. No few words were expected to change the prediction. Without bad and "
+            "not, good falls from 99% to 85%. The explainer expected 80%. With them alone it is "
+            "over 99.9%.",
+        ),
+        ({"features": ()}, "Check passed. No word counts for this class."),
+    ],
+)
+def test_a_check_says_what_was_claimed_and_what_happened(fields, line):
+    assert line in shown(replace(PLAIN, check=replace(CHECK, **fields)))
+
+
+def test_a_check_that_the_last_release_stored_still_reads():
+    stored = FULL.to_dict()
+    del stored["check"]["expects_change"]
+    assert "good falls from 99% to 12%." in shown(Explanation.from_dict(stored))
+
+
+@pytest.mark.parametrize(
+    ("text", "offsets", "expected"),
+    [
+        ("good film, I say", ((0, 4), (5, 9)), "good film [read up to here], I say"),
+        ("I say good film", ((6, 10), (11, 15)), "I say [read from here] good film"),
+    ],
+)
+def test_a_truncated_text_shows_what_was_read(text, offsets, expected):
+    cut = Explanation(features=("good", "film"), scores=(1, 0), text=text, offsets=offsets)
+    assert expected in shown(replace(cut, truncated=True))
+    assert "here]" not in shown(cut)
 
 
 @pytest.mark.parametrize(
@@ -104,10 +148,7 @@ def test_every_display_shows_the_check_and_the_interactions():
 def test_a_check_of_a_value_has_no_percentages(measured, change):
     check = Check(features=(0,), before=3.0, expected=None, measured=measured, kept=1, passed=False)
     row = Explanation(features=("age",), scores=(1.0,), value=3.0, check=check)
-    assert (
-        f'Check failed. Without this feature ("age") the output {change}. '
-        "With it alone the output is 1."
-    ) in shown(row)
+    assert f"Check failed. Without age, the output {change}. With it alone it is 1." in shown(row)
 
 
 def test_a_plain_score_of_sentences_is_named_and_keeps_its_sign():
@@ -119,8 +160,8 @@ def test_a_plain_score_of_sentences_is_named_and_keeps_its_sign():
     assert shown(answer).lstrip().startswith("log-probability = -1.5")
     assert shown(replace(answer, label="2")).lstrip().startswith("output 2 = -1.5")
     assert (
-        'Check passed. Without this sentence ("Paris has been the capital of…") the output falls '
-        "from -1.5 to -9.25. The explainer expected -8. With it alone the output is -2."
+        'Check passed. Without "Paris has been the capital of…", the output falls '
+        "from -1.5 to -9.25. The explainer expected -8. With it alone it is -2."
     ) in shown(answer)
 
 

@@ -181,5 +181,5 @@ def test_bad_requests_are_refused(fitted):
         other.what_if(x, torch.ones(2, 1, 5))
     with pytest.raises(ValueError, match="readout must be one of None, 'ablation', 'shapley'"):
         fitted[0].attribute(fitted[1], readout="shap")
-    with pytest.raises(ValueError, match="verify needs .* windows=True"):
-        other.iter_explain(x, verify=True, windows=True)
+    with pytest.raises(ValueError, match="interactions needs .* windows=True"):
+        fitted[0].iter_explain(x, interactions=1, windows=True)

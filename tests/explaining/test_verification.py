@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
-from captum_amortized import L2X, FastAblation, FastSHAP
+from captum_amortized import L2X, FastAblation, FastSHAP, explain
 from tests.helpers import Counting, quick_fit, rows
 
 
@@ -12,49 +12,104 @@ def total(x):
     return 3 * x.sum(dim=1, keepdim=True)
 
 
-def with_true_scores(model, **keywords):
-    explainer = quick_fit(FastSHAP(model, **keywords), rows(40), epochs=1)
-    explainer.score = lambda batch: batch.features.inputs[0]
+def claiming(scores, model=total, output="logits"):
+    explainer = quick_fit(FastSHAP(model, output=output), rows(40), epochs=1)
+    explainer.score = lambda batch: torch.tensor([scores]).float().expand(len(batch), -1)
     return explainer
 
 
-@pytest.mark.parametrize(
-    ("row", "passed"),
-    [([0.1, 2, -0.5, 0, 0], True), ([0.9, 1, 0.9, 0, 0], False)],
-    ids=["one cause", "redundant causes"],
-)
-def test_a_check_holds_the_models_own_answers(row, passed):
-    model, x = Counting(total), torch.tensor([row])
-    explainer = with_true_scores(model, output="logits")
+def checked(row, scores=None, **keywords):
+    explainer = claiming([3 * x for x in row] if scores is None else scores, **keywords)
+    return explainer.explain(torch.tensor([row]).float(), verify=True)[0].check
+
+
+def test_a_check_holds_the_models_own_answers():
+    model, x = Counting(total), torch.tensor([[0.1, 2, -0.5, 0, 0]])
+    explainer = claiming([0.3, 5.5, -1.5, 0, 0], model)
     model.examples = 0
-    [found] = explainer.explain(x, verify=True)
+    check = explainer.explain(x, verify=True)[0].check
     assert model.examples == 3
-    check, logits = found.check, 3 * torch.tensor([sum(row), sum(row) - row[1], row[1]])
-    assert (check.features, check.expected, check.passed) == ((1,), None, passed)
-    assert [check.before, check.measured, check.kept] == pytest.approx(logits.sigmoid(), abs=1e-6)
-
-
-def test_features_that_are_necessary_but_not_sufficient_fail():
-    explainer = with_true_scores(lambda x: 8 * x[:, :1] * x[:, 1:2] - 4, output="logits")
-    [found] = explainer.explain(torch.tensor([[1.1, 1, 0, 0, 0]]), verify=True)
-    assert found.check.measured < 0.02
-    assert not found.check.passed
+    assert (check.features, check.expects_change, check.passed) == ((1,), True, True)
+    expected = torch.tensor([4.8, 4.8 - 5.5, -1.2, 6]).sigmoid()
+    assert [check.before, check.expected, check.measured, check.kept] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
-    ("output", "row", "passed"),
+    ("row", "named", "expects_change"),
     [
-        ("regression", [-3, 1, 0, 0, 0], True),
-        ("regression", [-3, 2, 0, 0, 0], False),
-        ("regression", [0.01, 0, 0, 0, 0], False),
-        ("score", [-3, 1, 0, 0, 0], True),
-        ("score", [-3, -1, -2, -2, -2], False),
+        ([1, 0.9, 0.8, -1.2, -1.3], (0,), True),
+        ([1, 0.9, 0.8, -1.2, 0], (0, 1), True),
+        ([0.8, 0.9, 1, -0.1, 0], (0, 1, 2), True),
+        ([1, 0.9, 0.8, 0.7, 0.6], (0, 1, 2), False),
+        ([3, 0.2, 0.2, 0.2, 0.2], (0,), False),
     ],
 )
-def test_a_value_must_move_twice_as_far_without_the_top_as_with_it(output, row, passed):
-    [found] = with_true_scores(total, output=output).explain(torch.tensor([row]) * 1.0, verify=True)
-    assert found.check.before == pytest.approx(3 * sum(row))
-    assert found.check.passed == passed
+def test_true_scores_name_the_fewest_features_and_pass(row, named, expects_change):
+    check = checked(row)
+    assert (check.features, check.expects_change, check.passed) == (named, expects_change, True)
+
+
+@pytest.mark.parametrize(
+    ("row", "scores", "expects_change"),
+    [
+        ([2, 0.1, -0.5, 0, 0], [0.3, 6, -1.5, 0, 0], True),
+        ([3, 0.2, 0.2, 0.2, 0.2], [0.6, 9, 0.6, 0.6, 0.6], False),
+        ([2, 0.1, -1.5, 0, 0], [0.5, 0.1, 0, 0, 0], False),
+    ],
+    ids=["the wrong feature", "no few, and the wrong one", "no few, but one does"],
+)
+def test_the_model_refutes_a_wrong_claim(row, scores, expects_change):
+    check = checked(row, scores)
+    assert (check.expects_change, check.passed) == (expects_change, False)
+
+
+@pytest.mark.parametrize(("score", "rest"), [(6.3, 0.05), (5.7, -0.05)])
+def test_a_near_miss_across_the_threshold_passes(score, rest):
+    assert checked([2, rest, 0, 0, 0], [score, 0, 0, 0, 0]).passed
+
+
+def test_a_class_that_lost_must_halve():
+    explainer, x = claiming([0.3, 0.6, -3, 0, 0]), torch.tensor([[0.1, 0.2, -1, 0, 0]])
+    check = explainer.explain(x, target="positive", verify=True)[0].check
+    assert check.measured < check.before / 2 < torch.tensor(-2.7).sigmoid()
+    assert (check.features, check.passed) == ((0, 1), True)
+
+
+def test_a_claim_does_not_depend_on_the_other_inputs():
+    x = torch.cat([torch.ones(1, 200), rows(3, 200)]) / 20
+    x[0, 100:] = -0.035
+    together = explain(total, x, queries=0, output="logits", verify=True)[0].check
+    alone = explain(total, x[:1], queries=0, output="logits", verify=True)[0].check
+    assert together.features == alone.features
+    assert 30 <= len(alone.features) <= 34  # Exactly 30 cancel the others.
+
+
+@pytest.mark.parametrize(
+    ("output", "row", "scores", "named", "passed"),
+    [
+        ("regression", [-3, 1, 0, 0, 0], None, (0,), True),
+        ("regression", [-1, 1, 1, 0, 0], None, (0, 1), True),
+        ("regression", [-3, 1, 0, 0, 0], [3, -9, 0, 0, 0], (1,), False),
+        ("score", [-3, 1, 0, 0, 0], None, (1,), True),
+        ("score", [3, 0.1, 0, 0, 0], [0.3, 9, 0, 0, 0], (1,), False),
+    ],
+)
+def test_a_value_must_move_as_expected(output, row, scores, named, passed):
+    check = checked(row, scores, output=output)
+    assert check.before == pytest.approx(3 * sum(row))
+    assert (check.features, check.expects_change, check.passed) == (named, None, passed)
+
+
+@pytest.mark.parametrize(("selected", "passed"), [(0, True), (1, False)])
+def test_a_selector_claims_that_its_features_matter_most(selected, passed):
+    explainer = quick_fit(L2X(total, k=1, output="logits"), rows(40), epochs=1)
+    explainer.score = lambda batch: torch.eye(5)[[selected]]
+    check = explainer.explain(torch.tensor([[2, 0.3, 0.3, 0, 0]]), verify=True)[0].check
+    assert (check.features, check.expected, check.passed) == ((selected,), None, passed)
+
+
+def tangled(x):
+    return 3 * x[:, :1] + 4 * (3 * x[:, 1:2] * x[:, 2:3]).sin()
 
 
 @pytest.fixture(scope="module")
@@ -63,13 +118,20 @@ def fitted():
     return quick_fit(explainer, rows(2000), epochs=10, max_queries=10_000)
 
 
-def test_confidence_predicts_the_verdict_and_is_calibrated(fitted):
-    found = fitted.explain(rows(600, seed=1), verify=True)
+def test_confidence_predicts_the_verdict_and_is_calibrated():
+    explainer = FastAblation(tangled, output="logits")
+    quick_fit(explainer, rows(2000), epochs=4, max_queries=10_000)
+    found = explainer.explain(rows(600, seed=1), verify=True)
     passed = torch.tensor([x.check.passed for x in found]).float()
     chances = torch.tensor([x.confidence for x in found])
-    assert roc_auc_score(passed, chances) > 0.9
-    assert (chances.mean() - passed.mean()).abs() < 0.06
-    assert sum(abs(x.check.expected - x.check.measured) for x in found) / len(found) < 0.1
+    assert roc_auc_score(passed, chances) > 0.65
+    assert (chances.mean() - passed.mean()).abs() < 0.08
+
+
+def test_a_good_fit_passes_and_knows_it(fitted):
+    found = fitted.explain(rows(200, seed=1), verify=True)
+    assert sum(x.check.passed for x in found) > 170
+    assert sum(x.confidence for x in found) > 170
 
 
 def test_confidence_is_saved_and_is_only_for_the_predicted_class(fitted, tmp_path):
@@ -83,7 +145,7 @@ def test_confidence_is_saved_and_is_only_for_the_predicted_class(fitted, tmp_pat
 
 
 def test_a_method_that_always_fails_has_low_confidence_once_enough_inputs_show_it():
-    explainer = L2X(lambda x: 9 + x[:, :1] / 9, output="logits")
+    explainer = L2X(lambda x: 9 + x.abs().clamp(max=0.01).sum(dim=1, keepdim=True), output="logits")
     quick_fit(explainer, rows(400), epochs=1)
     assert explainer.report.n_examples < 20
     assert all(x.confidence is None for x in explainer.explain(rows(9, seed=1)))

@@ -21,4 +21,4 @@ def lines_of(text):
 def listed_numbers(html):
     """The numbers of the texts that a page holds, in its order."""
     data = json.loads(re.search(r'<script id="data".*?>(.*?)</script>', html, re.DOTALL)[1])
-    return [int(header[0]) for (header, *_), _ in data["rows"]]
+    return [int(header[0]) for (header, *_), *_ in data["rows"]]

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 
@@ -29,6 +30,27 @@ def test_windows_explain_the_whole_document(text_explainer, refine):
     plain = text_explainer.explain(texts[:1], "good", refine=refine)[0]
     assert short.scores == pytest.approx(plain.scores, abs=1e-3)
     assert empty.features == ()
+
+
+@pytest.mark.parametrize("text", [DOCUMENT, ("a superb film", DOCUMENT)], ids=["text", "pair"])
+def test_a_check_removes_the_named_words_from_every_window(text_explainer, cue_model, text):
+    [found] = text_explainer.explain([text], "good", windows=True, verify=True)
+    check, classifier = found.check, text_explainer.forward_func
+    assert "superb" in [found.features[i] for i in check.features]
+    windows = classifier._explained.encode(classifier._explained.all_rows([text])).windows(0)
+    removed, logits = {(found.segments[i], found.offsets[i][0]) for i in check.features}, 0
+    for window in windows:
+        parts = [
+            " ".join(
+                x[0]
+                for x in re.finditer(r"\S+", part)
+                if (i, x.start() + window.start * (i == window.segment)) not in removed
+            )
+            for i, part in enumerate([window.text] if text is DOCUMENT else window.text)
+        ]
+        logits += window.share * cue_model[0](**cue_model[1](*parts, return_tensors="pt")).logits
+    assert check.before == pytest.approx(found.probability, abs=1e-5)
+    assert check.measured == pytest.approx(logits.softmax(dim=1)[0, 1].item(), abs=1e-4)
 
 
 def test_a_pairs_shorter_text_is_in_every_window_and_scored_once(text_explainer):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from captum.attr import InterpretableInput
 from torch import Tensor
 
 from captum_amortized.core.arguments import CaptumArgs
@@ -168,6 +169,11 @@ def as_prompt(item: object) -> Prompt:
         columns.keys() & {"context", "messages"} or is_chat(item.get(columns.get("question")))
     ):
         cells = prompt_cells(**{name: item[key] for name, key in columns.items()})
+    elif isinstance(item, InterpretableInput):
+        raise TypeError(
+            "Pass Captum's input as a Prompt(item.to_model_input(), answer=target). For a "
+            "template's values as features, give LanguageModel their spans as granularity."
+        )
     else:
         raise TypeError(
             "An input must be a Prompt, a list of messages, a (context, question) pair, a string, "
