@@ -6,7 +6,7 @@ from . import sampling as sampling
 from . import testing as testing
 from . import training as training
 from .base import AmortizedAttribution as AmortizedAttribution
-from .base import refine_corpus as refine_corpus
+from .corpus import refine_corpus as refine_corpus
 from .diagnostics import compare as compare
 from .diagnostics import summarize as summarize
 from .diagnostics.conversion import to_frame as to_frame

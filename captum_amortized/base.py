@@ -52,9 +52,7 @@ from captum_amortized.explaining.explain import (
     no_surrogate,
     stream,
     what_if,
-    with_targets,
 )
-from captum_amortized.explaining.refinement import spend_by_uncertainty
 from captum_amortized.files.packing import digest
 from captum_amortized.models.registry import wrap_model
 from captum_amortized.networks.factory import NetworkFactory
@@ -737,51 +735,3 @@ def _pickles(value: object) -> bool:
     except (pickle.PicklingError, AttributeError, TypeError):
         return False
     return True
-
-
-def refine_corpus(
-    explainer: AmortizedAttribution,
-    inputs: Any,
-    queries: int,
-    target: Target = None,
-    *,
-    baselines: Baselines = None,
-    feature_mask: TensorOrTuple | None = None,
-    additional_forward_args: object = None,
-) -> list[Explanation]:
-    """Explain ``inputs``, and spend a shared budget of queries on the least certain ones.
-
-    This is like ``explain(refine=...)``, but the limit is a total for all inputs. Queries go first
-    to the inputs with the lowest confidence, and then to those whose prediction changed
-    least when their top features were removed.
-
-    Args:
-        explainer: A fitted explainer.
-        inputs: Anything that the explainer's ``explain`` takes. All inputs are held in memory.
-        queries: The most queries to spend in total, beyond one prediction for each input.
-        target: The class to explain. The default is each input's predicted class.
-        baselines: For tensors, the baselines of the fit, which are also the default.
-        feature_mask: For tensors, the group ids of the fit, which are also the default.
-        additional_forward_args: For tensors, passed to the model after the inputs.
-    """
-    if not isinstance(explainer, AmortizedAttribution):
-        raise TypeError(
-            f"explainer must be an AmortizedAttribution; got {type(explainer).__name__}."
-        )
-    queries, job = check_count("queries", queries, 0), explainer._job()
-    args = CaptumArgs(baselines, feature_mask, additional_forward_args)
-    model = job.runner.model
-    parts, searches = [], []
-    for rows, targets in with_targets(
-        model.rows(inputs, args, _EXPLAIN_CHUNK // 2), target, explainer.outputs
-    ):
-        encoded = job.runner.encode(rows)
-        scored = job.estimate(encoded.features, targets)
-        parts.append((encoded, targets))
-        searches.append(job.search(encoded.features, scored, targets))
-    spend_by_uncertainty(searches, queries)
-    return [
-        explanation
-        for (encoded, targets), search in zip(parts, searches, strict=True)
-        for explanation in job.describe(encoded, search.result(), targets)
-    ]

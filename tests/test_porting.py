@@ -1,5 +1,7 @@
 """The recipes for users of Captum, shap and LIME run, and their likely mistakes get advice."""
 
+import copy
+
 import matplotlib.pyplot as plt
 import pytest
 import torch
@@ -14,6 +16,7 @@ from captum_amortized import (
     Prompt,
     explain,
 )
+from captum_amortized.testing import cue_classifier
 from tests.helpers import language_models
 from tests.helpers.families import own_logits
 from tests.test_docs import example
@@ -22,8 +25,9 @@ TEXT = "the plot was quite lovely"
 
 
 @pytest.fixture(scope="module")
-def ran(cue_model, cue_texts):
-    model, tokenizer = cue_model
+def ran(cue_texts):
+    model, tokenizer = cue_model = copy.deepcopy(cue_classifier())
+    model.config.label2id = {"bad": 0, "good": 1}  # shap needs it.
     names = dict(zip(("llm", "llm_tokenizer"), language_models.reader(), strict=True))
     names |= {"model": model, "tokenizer": tokenizer, "text": TEXT, "texts": cue_texts}
     names["classifier"] = transformers.pipeline(
@@ -31,7 +35,7 @@ def ran(cue_model, cue_texts):
     )
     names["predict_proba"] = lambda x: own_logits(*cue_model, x).softmax(dim=1).detach().numpy()
     code = example("docs/captum.md").replace(".fit(texts", ".fit(texts, epochs=6, max_queries=3000")
-    exec(code, names := names | {"answer": "red"})
+    exec(code, names)
     plt.close("all")
     return names
 
@@ -43,9 +47,12 @@ def test_the_layer_recipe_finds_the_same_word(ran):
 
 
 def test_the_template_recipe_finds_the_same_value(ran):
-    assert ran["traced"].features == tuple(ran["values"])
+    assert ran["traced"].features == ("came", "red")
     assert torch.tensor(ran["traced"].scores).argmax() == ran["result"].seq_attr.argmax() == 1
-    assert ran["by_value"].top(1)[0][0] == "red"
+    own, _ = language_models.own_call(
+        *language_models.reader(), ran["template"].to_model_input(), " red"
+    )
+    assert ran["traced"].value == pytest.approx(own.sum().item(), abs=1e-4)
 
 
 def test_the_shap_recipe_finds_the_same_word_and_starts_from_an_empty_text(ran, cue_model):

@@ -1,8 +1,6 @@
 """Refining scores with real queries. ``queries`` and ``refine`` both spend them here."""
 
 import math
-import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -45,7 +43,6 @@ _FEWEST_WITHOUT_GUIDE = 8
 _FEATURES_PER_QUERY = 3
 # A shared budget leaves an input once a removal leaves less than this share of its probability.
 _MIN_REMAINING = 0.01
-_MIN_USEFUL_QUERIES = 3
 _MAX_ELEMENTS = 2**20
 _TINY = 1e-12
 
@@ -349,27 +346,6 @@ class Search:
 def _same(first: Tensor, second: Tensor) -> Tensor:
     """Return ``(N, m, n)``: true where one of ``m`` sets equals one of ``n`` others."""
     return (2.0 * first - 1) @ (2.0 * second - 1).mT == first.shape[2]
-
-
-def spend_by_uncertainty(searches: Sequence[Search], queries: int) -> None:
-    """Repeatedly query the more uncertain half of the examples, until ``queries`` are spent."""
-    while searches and (left := queries - sum(int(search.spent.sum()) for search in searches)):
-        uncertainties = [search.uncertainty() for search in searches]
-        uncertainty = torch.cat(uncertainties)
-        is_new = torch.cat([search.spent == 0 for search in searches])
-        # A first query only tests the explainer's own choice, so start no more examples than the
-        # budget can give further queries.
-        n_started = int(uncertainty[~is_new].count_nonzero())
-        room = (left - (_MIN_USEFUL_QUERIES - 1) * n_started) // _MIN_USEFUL_QUERIES
-        uncertainty *= ~is_new | top_features(uncertainty, is_new, torch.tensor(room))
-        if not (count := min(-(-int(uncertainty.count_nonzero()) // 2), left)):
-            return
-        chosen = top_features(uncertainty, uncertainty > 0, torch.tensor(count)).split(
-            list(map(len, uncertainties))
-        )
-        for search, marked in zip(searches, chosen, strict=True):
-            if marked.any():
-                search.step(marked.nonzero()[:, 0], 1, sys.maxsize)
 
 
 def separated(values: Tensor, chosen: Tensor, valid: Tensor) -> Tensor:

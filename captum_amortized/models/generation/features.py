@@ -171,7 +171,7 @@ def as_prompt(item: object) -> Prompt:
         cells = prompt_cells(**{name: item[key] for name, key in columns.items()})
     elif isinstance(item, InterpretableInput):
         raise TypeError(
-            "Pass Captum's input as a Prompt(item.to_model_input(), answer=target). For a "
+            "In place of Captum's input, pass a Prompt(text, answer=target). For a "
             "template's values as features, give LanguageModel their spans as granularity."
         )
     else:
