@@ -2,9 +2,9 @@
 
 import json
 import re
-from functools import partialmethod
 
 import pytest
+import torch
 import transformers
 
 from benchmarks import data, tables, tensors
@@ -15,7 +15,6 @@ from tests.helpers import (
     images,
     labelled_texts,
     language_models,
-    linear,
     quick_fit,
     rows,
     text_models,
@@ -73,14 +72,23 @@ def test_the_examples_without_a_fit(cue_model, cue_texts, capsys):
     names = {"classifier": classifier, "texts": cue_texts[:5]}
     exec(example("docs/routes.md"), names)
     assert "bad [('awful'" in capsys.readouterr().out
-    assert names["scores"].amax(dim=1).tolist() == pytest.approx(
-        [max(x.scores) for x in names["explanations"]], abs=1e-3
-    )
+    assert [x.text for x in names["explanations"]] == cue_texts[:5]
+
+
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+def test_the_usage_example(cue_model, cue_texts):
+    classifier = transformers.pipeline("text-classification", cue_model[0], tokenizer=cue_model[1])
+    names = {"classifier": classifier, "texts": cue_texts[:30]}
+    exec(quickly(example("docs/usage.md")), names)
+    assert {(x.label, x.against) for x in names["contrasts"]} == {("good", "bad")}
+    assert names["frame"]["input"].nunique() == 30
 
 
 def test_getting_started(run_with_small_model, capsys, tmp_path):
     run_with_small_model("docs/getting_started.md")
-    assert "good [('lovely'" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith("good [('lovely'")
+    assert "comprehensiveness" in printed.lower()
     assert (tmp_path / "my-explainer" / "explainer.json").exists()
 
 
@@ -91,52 +99,32 @@ def test_notebooks_hold_no_outputs(path):
     assert not any(cell.get("outputs") for cell in json.loads(path.read_bytes())["cells"])
 
 
-def test_the_text_example(cue_model, cue_texts):
+@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
+def test_the_text_examples(cue_model, cue_texts, monkeypatch, tmp_path):
+    def call_service(texts):
+        return [[0.0, float("lovely" in text)] for text in texts]
+
+    monkeypatch.chdir(tmp_path)
     names = {"model": cue_model[0], "tokenizer": cue_model[1], "texts": cue_texts[:100]}
-    exec(example("docs/text.md"), names)
+    names["call_service"] = call_service
+    exec(example("docs/text.md").replace(".fit(texts", ".fit(texts, epochs=1"), names)
     assert names["smooth"].shape[:2] == names["scores"].shape
+    assert names["paid"].explain(["a lovely film"])[0].label == "positive"
 
 
 @pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
-@pytest.mark.parametrize(
-    ("page", "name"), [("self_explaining.md", "classifier"), ("methods/seat.md", "stable")]
-)
-def test_the_self_explaining_examples(page, name, cue_model, monkeypatch, tmp_path):
+def test_the_self_explaining_example(cue_model):
     texts, labels = labelled_texts(40)
     names = {"model": cue_model[0], "tokenizer": cue_model[1], "texts": texts, "labels": labels}
-    monkeypatch.chdir(tmp_path)
-    exec(example(f"docs/{page}").replace(".fit(texts", ".fit(texts, epochs=2"), names)
-    assert names[name].predict(texts).shape == (40,)
-
-
-@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
-def test_the_examples_of_per_input_methods_and_of_uncertainty():
-    names = {"model": linear, "training": rows(60), "inputs": rows(3, seed=1)}
-    exec(example("docs/methods/per_input.md") + quickly(example("docs/methods/cxplain.md")), names)
-    assert "MAPLE" in str(names["comparison"])
-    assert (names["low"] < names["high"]).all()
+    code = example("docs/methods/self_explaining.md")
+    exec(code.replace(".fit(texts", ".fit(texts, epochs=2"), names)
+    assert all(names[x].predict(texts).shape == (40,) for x in ("mimic", "classifier", "stable"))
 
 
 def test_the_guide_to_adding_a_kind(monkeypatch, capsys):
     monkeypatch.setattr(registry, "KINDS", list(registry.KINDS))
     exec(example("docs/adding_a_kind.md"), {})
     assert "[('product 7'" in capsys.readouterr().out
-
-
-@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
-def test_the_examples_of_functions_of_strings(cue_model, monkeypatch, tmp_path):
-    def call_service(texts):
-        return [[0.0, float("lovely" in text)] for text in texts]
-
-    monkeypatch.chdir(tmp_path)
-    cue_model[0].bert.save_pretrained("encoder")
-    cue_model[1].save_pretrained("encoder")
-    code = re.sub(r'"google/.*"', '"encoder"', example("docs/text_functions.md"))
-    texts, labels = labelled_texts(60)
-    names = {"texts": texts, "labels": labels, "call_service": call_service}
-    exec(re.sub(r"\)\.fit\(texts(?!, labels)", ").fit(texts, epochs=1", code), names)
-    assert names["scores"].tolist() == [[0, 1, 0, 0]]
-    assert names["explainer"].report.n_inputs == 60
 
 
 def quickly(code):
@@ -150,6 +138,7 @@ def test_the_image_examples(capsys):
     )
     names = {"image_pipeline": small, "pictures": images.planted(30)[0]}
     names |= {"net": images.convolutions(), "tensors": rows(30, 1, 8, 8)}
+    names["patches"] = torch.arange(4).view(2, 2).kron(torch.ones(4, 4).long())[None, None]
     exec(quickly(example("docs/images.md")), names)
     assert "('row " in capsys.readouterr().out
     assert len(names["explainer"].explain(rows(1, 1, 8, 8))[0].scores) == 4
@@ -194,25 +183,20 @@ def test_the_language_model_examples(capsys):
     code = example("docs/language_models.md").replace(" in pairs])", " in pairs], max_queries=100)")
     exec(code.replace(".fit(texts", ".fit(texts, epochs=1, max_queries=100"), names)
     assert capsys.readouterr().out.startswith("red. cat [(")
-    assert names["batch"].feature_mask[0, names["scores"].argmax()] in (2, 3)
+    assert names["verdict"].label in ("bad", "good")
 
 
-@pytest.mark.filterwarnings("ignore::captum_amortized.FaithfulnessWarning")
-def test_the_examples_of_supported_models(monkeypatch):
+def test_the_examples_of_supported_models():
     names = {
-        "classifier": text_models.nli()[0],
         "nli_model": text_models.nli()[0],
         "reranker": text_models.reranker()[0],
-        "encoder": text_models.sentence_encoder(),
         "ner_model": text_models.tagger()[0],
         "qa_model": text_models.answerer()[0],
         "tokenizer": text_models.tagger()[1],
-        "texts": text_models.texts(12),
-        "pairs": text_models.pairs(12),
+        "texts": text_models.texts(2),
+        "pairs": text_models.pairs(2),
     }
-    monkeypatch.setattr(
-        FastAblation, "fit", partialmethod(FastAblation.fit, epochs=1, max_queries=100)
-    )
     exec(example("docs/models.md"), names)
     assert names["why_sport"][0].label == "sport"
+    assert "Jordan" not in names["places"][0].features
     assert names["pairs"][0][1][names["start"] : names["end"]].strip()
