@@ -1,5 +1,6 @@
 """The text classifiers that several benchmarks explain, and the definition of P for them."""
 
+import platform
 import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
@@ -30,7 +31,11 @@ def sentences(split: str) -> list[str]:
 
 def has_bfloat16() -> bool:
     """Return whether the processor has bfloat16. After this call, oneDNN's limits are fixed."""
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    is_emulated = platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+    is_offered = (
+        torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    )
+    return is_offered and not is_emulated
 
 
 def load_classifier(

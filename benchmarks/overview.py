@@ -1,4 +1,4 @@
-"""Build the README's table of each kind of model, and its plot of quality against cost."""
+"""Build the table of each kind of model, and the README's plot of quality against cost."""
 
 from collections.abc import Iterator, Sequence
 
@@ -13,12 +13,12 @@ _ABLATION = "FeatureAblation"
 _FALL = "Fall without the top words ↑"
 _AREAS = "Deletion ↓, insertion ↑", ["deletion", "insertion"]
 _TEXT_MODELS = {
-    "intents": "[Encoder with a head](docs/models.md#a-sentence-encoder-with-a-head)",
-    "zero-shot": "[Zero-shot classifier](docs/models.md#zero-shot-classification)",
-    "reranker": "[Reranker](docs/models.md#rerankers-and-similarities)",
-    "similarity": "[Sentence similarity](docs/models.md#rerankers-and-similarities)",
-    "entities": "[Entity tagger](docs/models.md#entities)",
-    "answers": "[Question answerer](docs/models.md#answers)",
+    "intents": "[Encoder with a head](models.md#a-sentence-encoder-with-a-head)",
+    "zero-shot": "[Zero-shot classifier](models.md#zero-shot-classification)",
+    "reranker": "[Reranker](models.md#rerankers-and-similarities)",
+    "similarity": "[Sentence similarity](models.md#rerankers-and-similarities)",
+    "entities": "[Entity tagger](models.md#entities)",
+    "answers": "[Question answerer](models.md#answers)",
 }
 _OUR_COLOUR, _REFERENCE_COLOUR = "#0b62a4", "#6b6b6b"
 _LEFT_OUT = ("Random", "InputXGradient")
@@ -44,16 +44,16 @@ def _line(name: str, slow: str, measure: str, keys: Sequence[str]) -> dict:
 
 def _lines() -> Iterator[tuple[str, dict]]:
     line = _line("texts/sst2", _ABLATION, _FALL, ["mean_comprehensiveness"])
-    yield "[Text classifier](docs/text.md)", line
+    yield "[Text classifier](text.md)", line
     for task, title in _TEXT_MODELS.items():
         line = _line(f"text-models/{task}", _ABLATION, _FALL, ["comprehensiveness"])
         yield title, line | {"seconds": line["fit_seconds"]}
     measure = "Fall without the top sentence ↑, LDS ↑"
     line = _line("language/xquad", "Leave one out", measure, ["drop", "lds"])
     fit = read_rows("language/fit")[f"{SMOLLM}, {DEFAULT}"]
-    yield "[Language model](docs/language_models.md)", line | fit
-    yield "[Image classifier](docs/images.md)", _line("images/vit", "Occlusion, 64 pixels", *_AREAS)
-    yield "[Forest on a table](docs/tables.md)", _line("tabular/forest", _ABLATION, *_AREAS)
+    yield "[Language model](language_models.md)", line | fit
+    yield "[Image classifier](images.md)", _line("images/vit", "Occlusion, 64 pixels", *_AREAS)
+    yield "[Forest on a table](tables.md)", _line("tabular/forest", _ABLATION, *_AREAS)
 
 
 def _table() -> str:

@@ -166,6 +166,8 @@ SETTINGS = {
             "MEED": Row(_meed(), 14_000, 6),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 10_000, 8),
             "Pretraining": Row(_PRETRAINING, 10_000, 8),
+            "Pretraining on half the reviews": Row(_PRETRAINING, 10_000, 16, most_examples=1742),
+            "Pretraining on a quarter of them": Row(_PRETRAINING, 10_000, 32, most_examples=871),
             "Weighting": Row(_WEIGHTING, 10_000, 8, learning_rate=8e-3),
             "AIM": Row(_DEFAULT_AIM, 20_000, 5),
         },
