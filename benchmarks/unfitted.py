@@ -11,7 +11,7 @@ from transformers import pipeline
 from benchmarks import data, language, language_peers, tensors, text_models, texts
 from benchmarks.classifiers import faithfulness, timed_beside_p
 from benchmarks.passages import prompts
-from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_machine, read_rows
+from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_rows
 from benchmarks.tables import DEFAULT, difference, mean, table, time_in_p
 from benchmarks.timing import beside_p, cpu_timed
 from captum_amortized import ImageClassifier, Prompt, compare, explain
@@ -184,5 +184,4 @@ TABLES = {
     "no-fit-others": _others_table,
     "no-fit-vit": _images_table,
     "no-fit-answers": _answers_table,
-    "no-fit-machine": lambda: f"Measured with {read_machine('no-fit/sst2')}.\n",
 }
