@@ -241,7 +241,7 @@ class AmortizedAttribution(Attribution, ABC):
 
         Args:
             inputs: Strings, pairs of strings, images, a tensor or tuple of tensors, an array, a
-                data frame, a ``Dataset``, a ``DataLoader``, or a Hugging Face ``Dataset`` or column.
+                data frame, a ``Dataset``, a ``DataLoader``, or a Hugging Face data set or column.
             labels: One per input, for methods that learn from labels.
             validation: Inputs to measure the report on, instead of a share of ``inputs``. They
                 affect neither training nor early stopping. If they cost queries, at most 200 are

@@ -24,14 +24,18 @@ _ADVICE = {
     "stdevs nt_samples nt_type": "Wrap the explainer in captum.attr.NoiseTunnel.",
     "return_convergence_delta": "Nothing converges here; see explainer.report for its quality.",
     "return_input_shape": "Scores have the input's shape; explain() gives one per feature.",
-    "against": "Pass it to explain().",
+    "against verify interactions windows": "Pass it to explain().",
+    "baselines feature_mask feature_names max_queries max_seconds epochs learning_rate seed": (
+        "Pass it to an explainer's fit()."
+    ),
+    "queries": "A fitted explainer calls it refine.",
     "abs": "Call .abs() on the result.",
     "masker mask_string split_expression bow": (
         "Words are deleted. TextClassifier and TextFunction set what a feature is."
     ),
     "class_names output_names": "Name the classes with TextFunction(model, class_names=...).",
     "num_features": "Every feature gets a score, and explanation.top(k) lists the highest.",
-    "labels top_labels outputs": "Name the class to explain with target=.",
+    "labels top_labels": "Name the class to explain with target=.",
     "skip_tokens gen_args use_cached_outputs": (
         "LanguageModel(model, tokenizer) sets how to generate, and never removes the template."
     ),
@@ -100,10 +104,17 @@ def check_number(
     raise ValueError(f"{name} must be a number {lower}{upper}; got {value!r}.")
 
 
-def refuse_keywords(name: str, keywords: Iterable[str], function: Callable[..., object]) -> None:
-    """Raise a ``TypeError`` with advice for any of ``keywords``, which ``function`` lacks."""
+def refuse_keywords(
+    name: str, keywords: Iterable[str], function: Callable[..., object], others: Iterable[str] = ()
+) -> None:
+    """Refuse any ``keywords`` with advice. Those of ``function``, and ``others``, are known."""
     for keyword in keywords:
-        close = difflib.get_close_matches(keyword, inspect.signature(function).parameters, n=1)
+        known = [
+            x.name
+            for x in inspect.signature(function).parameters.values()
+            if x.default is not x.empty
+        ]
+        close = difflib.get_close_matches(keyword, [*known, *others], n=1)
         guess = f"Did you mean {close[0]!r}?" if close else "Leave it out."
         advice = next((x for names, x in _ADVICE.items() if keyword in names.split()), guess)
         raise TypeError(f"{name} takes no {keyword!r}. {advice}")
@@ -112,7 +123,7 @@ def refuse_keywords(name: str, keywords: Iterable[str], function: Callable[..., 
 def refuse_second_argument(name: str, arguments: Sequence[object]) -> None:
     """Raise a ``TypeError`` with advice if a constructor got more than its model by position."""
     for argument in arguments[1:]:
-        advice = "Pass a tokenizer as tokenizer=..., and no masker: words are deleted."
+        advice = "Name every other setting, as in tokenizer=... No masker or background is needed."
         advice = NO_LAYER if hasattr(argument, "register_forward_hook") else advice
         kind = type(argument).__name__
         raise TypeError(f"{name} takes only the model by position; got a {kind} too. {advice}")

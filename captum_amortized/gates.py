@@ -30,6 +30,7 @@ from captum_amortized.errors import (
     OutputError,
     check_choice,
     check_number,
+    refuse_keywords,
     refuse_second_argument,
 )
 from captum_amortized.models.registry import wrap_model
@@ -60,6 +61,7 @@ class GateGradients(GradientAttribution):
         tokenizer: The tokenizer or image processor of a Hugging Face model.
         output: What the model returns, such as ``"regression"``. By default it is inferred.
         level: The gates' value, if not the model's usual one.
+        **unsupported: Any other keyword raises an error with advice.
 
     Example:
         >>> import torch
@@ -76,7 +78,9 @@ class GateGradients(GradientAttribution):
         tokenizer: Any = None,
         output: str | None = None,
         level: float | None = None,
+        **unsupported: object,
     ) -> None:
+        refuse_keywords("GateGradients", unsupported, GateGradients)
         refuse_second_argument("GateGradients", (forward_func, *misplaced))
         check_choice("output", output, (None, *OUTPUT_KINDS))
         super().__init__(wrap_model(forward_func, tokenizer).forward_func)

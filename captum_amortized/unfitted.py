@@ -103,7 +103,8 @@ def explain(
     processes = ProcessGroup.join(distributed)
     if queries is not None and "refine" in options:
         raise TypeError("queries and refine are the same budget. Pass only queries.")
-    refuse_keywords("explain()", options.keys() - vars(ExplainOptions()).keys(), explain)
+    known = vars(ExplainOptions()).keys()
+    refuse_keywords("explain()", options.keys() - known, explain, known)
     if isinstance(inputs, torch.nn.Module):
         raise TypeError(f"explain() takes the model and then its inputs. {NO_LAYER}")
     if isinstance(model, str) and callable(inputs):

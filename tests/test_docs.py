@@ -39,8 +39,9 @@ def run_with_small_model(cue_model, cue_texts, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(page):
-        code = re.sub(r"pipeline\(model=.*\)", "small", example(page))
-        code = code.replace("demo.reviews()", "cues").replace("funny", "lovely")
+        code = re.sub(r"[\w.]*pipeline\(model=.*\)", "small", example(page))
+        code = re.sub(r"[\w.]*demo.reviews\(\)", "cues", code).replace("funny", "lovely")
+        code = code.replace("max_seconds=60", "max_queries=1000")
         exec(code, {"small": small, "cues": cue_texts[:150]})
 
     return run

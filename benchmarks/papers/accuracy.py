@@ -148,7 +148,7 @@ def measure(title: str, run: Run) -> dict[str, Any]:
         entry, further = explainer.attribute(inputs), {"examples": explainer.report.n_trained}
         if setting.fixed_pixels:
             further["fixed"] = fixed_share(entry, problem.predict(inputs), setting.k)
-            further["warned"] = any("positions" in x for x in explainer.report.warnings)
+            further["warned"] = any("positions alone" in x for x in explainer.report.warnings)
         if name in PUBLISHED_FIDELITY.get(title, ()):
             further |= fidelity(problem, explainer, inputs, entry, seed)
     agreeing = partial(agreements, problem, inputs, entry, seed=seed)

@@ -15,7 +15,7 @@ from benchmarks.papers.problems import PAD, Problem
 from benchmarks.papers.settings import L2X_ORIGINAL, SETTINGS, VIBI_ORIGINAL, Row
 from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_rows
 from benchmarks.tables import table
-from captum_amortized import Explanation, diagnostics, metrics
+from captum_amortized import AIM, Explanation, diagnostics, metrics
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 N_TEXTS = 300
@@ -23,6 +23,9 @@ SELECTORS = {
     "imdb-gru": {"L2X": Row(L2X_ORIGINAL, 24_000, 2), "VIBI": Row(VIBI_ORIGINAL, 24_000, 2)},
     "ag-news": {"L2X": Row(L2X_ORIGINAL, 34_000, 2), "VIBI": Row(VIBI_ORIGINAL, 34_000, 2)},
 }
+#: AIM with this package's objective, which learns more about the classes that lose.
+SOFT_AIM = "AIM, with soft labels and half of its masks random"
+_SOFT_AIM = Row(lambda problem, _k: AIM(problem.model, beta=1e-4, random_share=0.5), 120_000, 4)
 ROWS = ("AIM", "L2X", "VIBI", "Lime", "Word list", "Random")
 _METRICS = {
     "positive": metrics.positive_delta_log_odds,
@@ -89,7 +92,7 @@ def _load(title: str, split: str) -> tuple[Problem, Tensor, list[tuple[str, ...]
 def measure(title: str, run: Run) -> dict[str, Any]:
     """Return a method's mean metrics, plus per-class ones if its scores depend on the class."""
     (problem, ids, words, vectors), k = _load(title, run.split), SETTINGS[title].k
-    fit = (SETTINGS[title].rows | SELECTORS[title]).get(run.row)
+    fit = (SETTINGS[title].rows | SELECTORS[title] | {SOFT_AIM: _SOFT_AIM}).get(run.row)
     entry = fit.fit(problem, k, run.seed) if fit else peers.ENTRIES[run.row](problem, ids, k)
     found = compared(problem, ids, {"": entry}, metrics=_METRICS, k=k)
     texts = [replace(x, features=y) for x, y in zip(found.explanations(""), words, strict=True)]
@@ -138,8 +141,10 @@ def _classes_table(title: str) -> str:
 
 
 BENCHMARKS = {
-    f"words/{title}": Benchmark(ROWS, partial(measure, title), ("AIM", *fits), BOTH_SPLITS)
-    for title, fits in SELECTORS.items()
+    f"words/{title}": Benchmark(
+        rows, partial(measure, title), ("AIM", "L2X", "VIBI", SOFT_AIM), BOTH_SPLITS
+    )
+    for title, rows in {"imdb-gru": ROWS, "ag-news": (*ROWS, SOFT_AIM)}.items()
 }
 TABLES = {f"words-{title}": partial(_words_table, title) for title in SELECTORS}
 TABLES |= {f"classes-{title}": partial(_classes_table, title) for title in SELECTORS}

@@ -125,7 +125,7 @@ class Audit:
             question=question(first),
             legend=legend(first),
             about_checks=about_checks(first),
-            n_texts=self.rows.size,
+            n_texts=sum(1 for _ in self._results()),
             n_wrong=counts[_OUTCOME, "mistake"],
             n_labelled=counts[_OUTCOME, "mistake"] + counts[_OUTCOME, "correct"],
             n_passed=counts[_CHECK, "passed"],
@@ -141,6 +141,8 @@ class Audit:
             tags=list(counts),
             step=_TEXTS_DRAWN_AT_ONCE,
             most_tables=MOST_TABLES,
+            is_contrast=self.explainer._has_class_effects,
+            texts_per_word=_TEXTS_PER_WORD,
             **tables,
         )
 
@@ -299,8 +301,20 @@ def _measure(
         features.valid, torch.tensor(scores).to(features.device)
     )
     targets = torch.tensor([outputs.labels.index(x.label) for x in explanations])
-    about = runner.predict(features), padded, explainer.report_k, ProcessGroup(), targets
-    report = evaluate(explainer.get_name(), runner, features, *about)[0]
+    report, _ = evaluate(
+        explainer.get_name(),
+        runner,
+        features,
+        runner.predict(features),
+        padded,
+        explainer.report_k,
+        ProcessGroup(),
+        targets,
+        is_through_model=getattr(explainer, "through_model", False),
+    )
+    if explainer.report is None:
+        warnings = (x.replace("a larger max_queries", "more --queries") for x in report.warnings)
+        report = replace(report, warnings=tuple(warnings))
     return replace(report, queries=runner.queries, seconds=time.perf_counter() - started)
 
 

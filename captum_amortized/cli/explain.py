@@ -163,6 +163,8 @@ def explain(
             path.touch()  # The result gets an ordinary file's permissions.
             move_over(done.path, path.resolve())
         elif to == "html":
+            if all("error" in row for row in done):
+                raise BadInput(f"Every row of {records.name} was skipped, so there is no page.")
             audit = Audit(done, records, explainer, options, words, n_evaluated, warnings)
             write(audit.to_html(Path(records.name).name, model.name), output)
         else:

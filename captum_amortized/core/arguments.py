@@ -153,8 +153,8 @@ def listed_targets(target: object) -> list[object] | None:
             )
         entries: list[object] = target.reshape(-1).tolist()
         return None if len(entries) == 1 else entries
-    if isinstance(target, list):
-        return target
+    if isinstance(target, Sequence) and not isinstance(target, str | tuple):
+        return target if isinstance(target, list) else list(target)
     return target.tolist() if hasattr(target, "iloc") and hasattr(target, "tolist") else None
 
 

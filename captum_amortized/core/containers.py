@@ -102,7 +102,7 @@ def iter_items(inputs: Any) -> Iterator[Any]:
         kind = type(inputs).__name__
         raise TypeError(f"Expected a list of inputs, such as strings; got {kind}.{advice}")
     if is_hub_dataset(inputs):
-        return iter(inputs.with_format(None, columns=inputs.format["columns"]))
+        return iter(_formatted(inputs, None))
     if isinstance(inputs, DataLoader):
         return (item for batch in loader_batches(inputs) for item in _unbatched(inputs, batch))
     if is_frame(inputs):
@@ -251,19 +251,28 @@ def open_tensors(inputs: Any, n_inputs: int | None, dtype: torch.dtype) -> Tenso
 
 def _open_columns(dataset: Any, n_inputs: int | None, dtype: torch.dtype) -> TensorSource:
     """Open a data set with a column for each of the model's inputs, and perhaps labels or ids."""
-    columns = dataset.format["columns"]
-    names = [x for x in columns if x.endswith(("_ids", "_mask")) or not is_beside_texts(x)]
     if not len(dataset):
         raise ValueError(NO_INPUTS)
+    arrays = _formatted(dataset, "numpy")
+    columns = list(arrays[0])
+    names = [x for x in columns if x.endswith(("_ids", "_mask")) or not is_beside_texts(x)]
     if len(names) != (n_inputs or len(names) or 1):
         raise ValueError(
             f"The model takes {n_inputs or 'some'} tensors, and the data set has the columns "
             f"{columns!r:.200}. Choose one for each, with select_columns()."
         )
-    arrays = dataset.with_format("numpy", columns=names)
-    return TensorSource(
-        len(arrays), lambda rows: tuple(_as_tensor(arrays[rows.tolist()][x], dtype) for x in names)
-    )
+
+    def load(rows: Tensor) -> Tensors:
+        batch = arrays[rows.tolist()]
+        return tuple(_as_tensor(batch[name], dtype) for name in names)
+
+    return TensorSource(len(arrays), load)
+
+
+def _formatted(dataset: Any, kind: str | None) -> Any:
+    """Return a data set in one of its formats, unless it has a transform, which would be lost."""
+    own = dataset.format
+    return dataset if own["type"] == "custom" else dataset.with_format(kind, own["columns"])
 
 
 def stream_sources(

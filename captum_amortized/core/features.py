@@ -349,4 +349,8 @@ def random_features(valid: Tensor, k: int | float) -> Tensor:
 
 def describe_k(k: int | float) -> str:
     """Return a phrase such as "top 3 features", for reports."""
-    return f"top {k} features" if isinstance(k, int) else f"top {k * 100:g}% of features"
+    return (
+        f"top {k} feature{'s' * (k != 1)}"
+        if isinstance(k, int)
+        else f"top {k * 100:g}% of features"
+    )

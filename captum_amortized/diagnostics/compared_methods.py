@@ -34,7 +34,7 @@ from captum_amortized.gates import GateGradients
 from captum_amortized.methods.maple import MAPLE
 from captum_amortized.methods.per_input import FI, INFD
 from captum_amortized.metrics.removal import feature_scores
-from captum_amortized.persistence.saved import keyword_names
+from captum_amortized.persistence.saved import default_of, keyword_names
 from captum_amortized.report.evaluation import WordList, has_words
 from captum_amortized.self_explaining import SelfExplaining
 from captum_amortized.training.data import FitData
@@ -69,6 +69,7 @@ def compared_method(
     if isinstance(entry, type) and issubclass(entry, AmortizedAttribution):
         own = {x: settings[x] for x in keyword_names(entry) if x in settings}
         keywords = {x: value for x, value in settings.items() if x not in own}
+        settings = {x: default_of(entry, x) for x in keyword_names(entry)} | settings
         is_alone = data is None and issubclass(entry, SelfExplaining)
         entry = entry(None, **own) if is_alone else partial(entry, **own)
     elif isinstance(entry, AmortizedAttribution):

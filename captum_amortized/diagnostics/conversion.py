@@ -1,7 +1,7 @@
 """Reading stored explanations, and converting explanations for pandas and for shap."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from math import isclose, isfinite
 from os import PathLike
 from pathlib import Path
@@ -21,8 +21,7 @@ Explanations = Iterable[Explanation | Mapping[str, Any]] | str | PathLike[str]
 
 _COLUMNS = ("input", "position", "feature", "score", "label")
 # A probability that was rounded to 0 or 1 is taken to be this far from it.
-_FLOOR = 1e-38
-_ROUNDING = 2**-25
+_FLOOR, _ROUNDING = 1e-300, 2**-54
 
 
 def to_frame(explanations: Explanations | Explanation) -> "pandas.DataFrame":
@@ -84,6 +83,8 @@ def to_shap(explanations: Explanations | Explanation) -> Any:
 
     if not (listed := list(_listed(explanations))):
         raise ValueError("There are no explanations to convert. A stream can be read only once.")
+    # shap cannot draw a text that has no feature.
+    listed = [x if x.features else replace(x, features=("",), scores=(0.0,)) for x in listed]
     names = [list(x.features) for x in listed]
     is_table = all(x.text is None for x in listed) and names.count(names[0]) == len(names)
     cells = [np.array(x.values or _with_gaps(x), dtype=object) for x in listed]

@@ -61,7 +61,7 @@ class EvaluationSet:
         raw = runner.raw(features)
         self.seconds = time.perf_counter() - started
         runner.infer_outputs(raw, decisions := runner.decide(features), output)
-        self.logits = runner.outputs.to_logits(raw)
+        self.logits, self.decisions = runner.outputs.to_logits(raw), decisions
         classes = resolve_target(target, len(features), runner.outputs)
         classes = runner.outputs.decided(self.logits, decisions) if classes is None else classes
         self.classes = classes.to(features.device)
@@ -120,13 +120,16 @@ class EvaluationSet:
         found = []
         for row, marks in enumerate(map(np.asarray, rationales)):
             described = self._encoded.describe(row)
-            if marks.shape[1:] == (2,) and (offsets := described.get("offsets")):
-                starts, ends = np.array(offsets).T[..., None]
-                marks = ((starts < marks[:, 1]) & (marks[:, 0] < ends)).any(axis=1)
+            is_pair, offsets = isinstance(described.get("text"), tuple), described.get("offsets")
+            if offsets and marks.shape[1:] == (2 + is_pair,):
+                starts, ends, segments = np.c_[offsets, described["segments"]].T[..., None]
+                is_own = segments == (marks[:, 0] if is_pair else 0)
+                marks = (is_own & (starts < marks[:, -1]) & (marks[:, -2] < ends)).any(axis=1)
             if marks.shape != (count := len(described["features"]),) or not marks.any():
                 raise ValueError(
                     f"Rationale {row} must mark at least one of its input's {count} features, "
-                    "with a 0 or 1 for each or with (start, end) spans of a text's characters."
+                    "with a 0 or 1 for each or with spans of characters: (start, end), or for a "
+                    "pair of texts (0 or 1, start, end)."
                 )
             found.append(marks)
         return found

@@ -99,8 +99,8 @@ def compare(
             ``"mean_sufficiency"``; and :func:`~captum_amortized.metrics.lds`. They take about 11
             queries per input and method, and 32 per input that all the methods share.
         rationales: For each input, the features that people marked: a 0 or 1 for each feature, or
-            ``(start, end)`` spans of a text's characters. They add the metrics ``"token_f1"``, of
-            the top ``k``, and ``"auprc"``.
+            ``(start, end)`` spans of a text's characters. In a pair, a span starts with its text's
+            index. They add the metrics ``"token_f1"``, of the top ``k``, and ``"auprc"``.
         labels: Each input's true class, which adds the metric ``"accuracy"``.
         k: The count or share of top features, for the metrics that take a single ``k``.
         queries: A budget of model calls per input, the same for every method. It sets Captum's
@@ -199,7 +199,7 @@ class _Truth(NamedTuple):
         if (labels := resolve_target(self.labels, len(valid), outputs, "labels")) is not None:
             if not outputs.is_exclusive:
                 raise ValueError(f"labels need competing classes, not {outputs.describe()}.")
-            found["accuracy"] = data.logits.argmax(dim=1).cpu() == labels
+            found["accuracy"] = outputs.decided(data.logits, data.decisions).cpu() == labels
         return found
 
 

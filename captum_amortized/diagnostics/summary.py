@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
+from math import isfinite
 from typing import TYPE_CHECKING, NamedTuple
 
 from captum_amortized.diagnostics import plots
@@ -224,7 +225,7 @@ def effects_table(
         ranked = sorted(own.items(), key=lambda item: -item[1].mean)
         del ranked[count - count // 2 : max(len(ranked) - count // 2, 0)]
         for label, x in ranked:
-            interval = f"{x.low:+z.3g} to {x.high:+z.3g}" if x.n_texts > 1 else ""
+            interval = f"{x.low:+z.3g} to {x.high:+z.3g}" if isfinite(x.low) else ""
             example = _excerpt(word, x, length)
             cells.append([word, label, f"{x.mean:+z.3g}", interval, f"{x.n_texts:,}", example])
         if not own:

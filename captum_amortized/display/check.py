@@ -153,8 +153,11 @@ def _check_line(explanation: "Explanation", check: Check) -> str:
     change = f"stays at {before}" if before == after else change
     sentences = [verdict, f"Without {_these(explanation, check.features)}, {output} {change}."]
     if check.expects_change is False:
-        sentences.insert(1, f"No few {noun}s were expected to change the prediction.")
-    if check.expected is not None and not (check.passed and check.expects_change):
+        is_predicted = explanation.predicted_label == explanation.label
+        aim = "change the prediction" if is_predicted or check.before > 0.5 else "halve its chance"
+        sentences.insert(1, f"Removing a few {noun}s was not expected to {aim}.")
+    is_plain = check.passed and check.expects_change and check.measured < 0.5
+    if check.expected is not None and not is_plain:
         sentences.append(f"The explainer expected {shown(check.expected)}.")
     if not check.expects_change:
         sentences.append(f"With {'it' if count == 1 else 'them'} alone it is {shown(check.kept)}.")

@@ -24,7 +24,6 @@ TEMPLATES.policies["json.dumps_kwargs"] = {"ensure_ascii": False, "separators": 
 TEMPLATES.filters.update(
     {
         "count": "{:,}".format,
-        "figure": "{:z.2f}".format,
         "anchor": lambda text: "-".join(re.findall(r"\w+", text.lower())),
         "sha256": lambda text: base64.b64encode(hashlib.sha256(text.encode()).digest()).decode(),
     }

@@ -77,7 +77,7 @@ def prediction_fields(
 ) -> Iterator[dict[str, Any]]:
     """Yield each example's fields that name the target and, if it is known, the prediction."""
     labels = outputs.labels
-    rows = None if logits is None else outputs.probabilities(logits).tolist()
+    rows = None if logits is None else outputs.probabilities(logits.double()).tolist()
     for row, target in enumerate(targets.tolist()):
         fields = {
             "target": 0 if outputs.is_single else target,

@@ -390,8 +390,9 @@ def _in_windows(job: ExplainJob, whole: Encoded, row: int, target: Tensor | None
     if job.options.verify:
         valid, total = encoded.features.valid.cpu(), Scored(torch.tensor([joined.scores]), logits)
         places = valid.long().masked_scatter(valid, torch.tensor(indices))
-        about = encoded.features, places, shares, total, classes, job.n_selected
-        fields["check"] = verify_windows(job.runner, *about)
+        fields["check"] = verify_windows(
+            job.runner, encoded.features, places, shares, total, classes, job.n_selected
+        )
     return replace(joined, text=text, **fields)
 
 

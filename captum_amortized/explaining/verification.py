@@ -21,7 +21,7 @@ def verify(
     """Return a check of each example's claim, for two queries each. Selectors give their ``k``."""
     claim = Claim.of(runner.outputs, scored, features.valid, targets, k)
     answers = without_and_with(runner, features, claim.top)
-    return _checks(claim, features.valid.cpu(), answers, targets)
+    return _checks(claim, features.valid.cpu(), answers)
 
 
 def verify_windows(
@@ -41,15 +41,15 @@ def verify_windows(
     valid = torch.ones_like(joined.scores, dtype=torch.bool)
     claim = Claim.of(runner.outputs, joined, valid, target, k)
     answers = shares[None] @ without_and_with(runner, features, claim.top[0, places])
-    return _checks(claim, valid, answers, target)[0]
+    return _checks(claim, valid, answers)[0]
 
 
-def _checks(claim: Claim, valid: Tensor, answers: Tensor, targets: Tensor) -> list[Check]:
-    removed, kept = (target_log_odds(claim.outputs, x, targets) for x in answers)
+def _checks(claim: Claim, valid: Tensor, answers: Tensor) -> list[Check]:
+    removed, kept = (target_log_odds(claim.outputs, x, claim.targets) for x in answers)
     values = torch.stack([claim.before, claim.expected, removed, kept], dim=1)
     values = values if claim.outputs.is_regression else values.sigmoid()
     has_no_claim = (claim.expected + claim.threshold).isnan().tolist()
-    expects_change, passed = claim.expects_change, claim.is_confirmed(removed, kept)
+    expects_change, passed = claim.expects_change, claim.is_confirmed(answers)
     return [
         Check(
             features=tuple(torch.where(claim.top[row, valid[row]])[0].tolist()),

@@ -77,9 +77,9 @@ def keywords_of(explainer: object) -> dict[str, Any]:
 
 
 def default_of(method: type, name: str) -> Any:
-    """Return the default of a constructor keyword, or ``None`` if only a base class names it."""
-    parameter = inspect.signature(method).parameters.get(name)
-    return None if parameter is None else parameter.default
+    """Return the default of a constructor keyword, which a base class may name."""
+    named = (inspect.signature(base).parameters for base in method.__mro__[:-1])
+    return next((x[name].default for x in named if name in x), None)
 
 
 def keyword_names(method: type) -> Iterator[str]:
@@ -117,7 +117,7 @@ def refusing_wrapper_keywords(init: Function) -> Function:
                     + " For the size of training batches, pass it to fit()."
                     * (name == "batch_size")
                 )
-            refuse_keywords(method, [name], init)
+            refuse_keywords(method, [name], init, keyword_names(type(self)))
         return init(self, *arguments, **keywords)
 
     return cast(Function, checked)

@@ -1,8 +1,8 @@
 """What an explanation claims about its top features, and whether the model's answers bear it out.
 
 Signed scores claim that removing the fewest top features that can do so changes the prediction, or
-that no few features do. A prediction has changed once the explained class is below 50% or, if it
-was there already, below half of its probability. Outputs are the targets' log-odds or values.
+that no few features do. A class that is not predicted must lose half of its probability instead.
+Outputs are the targets' log-odds or values.
 """
 
 from typing import NamedTuple
@@ -23,9 +23,11 @@ CHECK_QUERIES = 2
 _FEW = 0.5
 # Where the prediction is expected to hold, the named features have this share of the scores.
 _MOST_EVIDENCE = 0.5
-# An output this near to the expected one, as a share of the expected fall, confirms any claim.
-_TOLERANCE = 0.25
-# Every count of features up to this one is tried. Larger ones lie ever further apart.
+# An answer this near to the expected one confirms any claim: in probability, and as a share of the
+# expected fall.
+_NEAR_PROBABILITY, _NEAR_SHARE = 0.1, 0.25
+_ROUNDING = 0.01
+# The most counts of features to try. They start one apart, and then lie ever further apart.
 _N_COUNTS = 32
 
 
@@ -33,15 +35,19 @@ class Claim(NamedTuple):
     """What ``N`` explanations claim, on the CPU.
 
     Attributes:
+        targets: The explained classes.
+        is_winner: Whether the target is the likeliest of competing classes.
         top: ``(N, d)``, true for the features that are named.
         mass: The sum of their scores' sizes.
         before: The outputs for the whole inputs.
         expected: Those that the explainer expects without the top features; NaN for scores that
             have no unit.
-        threshold: The log-odds below which a prediction has changed; NaN for a plain value.
+        threshold: The log-odds below which a change is expected; NaN for a plain value.
     """
 
     outputs: OutputSpace
+    targets: Tensor
+    is_winner: Tensor
     top: Tensor
     mass: Tensor
     before: Tensor
@@ -59,41 +65,59 @@ class Claim(NamedTuple):
     ) -> "Claim":
         """Return the claims of signed scores or, given its ``k``, those of a selector."""
         assert scored.logits is not None
-        scores, valid = scored.scores.cpu(), valid.cpu()
-        ranked, before = (
-            outputs.importance(scores),
-            target_log_odds(outputs, scored.logits, targets),
+        scores, logits, valid, targets = (
+            x.cpu() for x in (scored.scores, scored.logits, valid, targets)
         )
+        ranked, before = outputs.importance(scores), target_log_odds(outputs, logits, targets)
+        is_winner = (
+            (logits.argmax(dim=1) == targets) & outputs.is_exclusive & (outputs.against is None)
+        )
+        others = logits.scatter(1, targets[:, None], -torch.inf)
+        tied = others.amax(dim=1) - others.logsumexp(
+            dim=1
+        )  # The log-odds of the runner-up's equal.
         halved = F.logsigmoid(before) - (2 - before.sigmoid()).log()  # The log-odds of p / 2.
-        threshold = halved.where(before <= 0, 0) * (torch.nan if outputs.is_regression else 1)
+        threshold = tied.where(is_winner, halved.where(before <= 0, 0))
+        threshold *= torch.nan if outputs.is_regression else 1
         if k is None:
             value = scored.surrogate or additive_value(scores, before)
             top, expected = _fewest(value, ranked, valid, threshold)
         else:
             top, expected = top_features(ranked, valid, count_for(k, valid)), before * torch.nan
-        return cls(outputs, top, (ranked * top).sum(dim=1), before, expected, threshold)
+        mass = (ranked * top).sum(dim=1)
+        return cls(outputs, targets, is_winner, top, mass, before, expected, threshold)
 
     @property
     def expects_change(self) -> Tensor:
         """Whether the prediction is claimed to change without the top features."""
         return self.expected < self.threshold
 
-    def is_confirmed(self, removed: Tensor, kept: Tensor) -> Tensor:
-        """Judge the claims by the model's outputs without the top features, and with those alone.
+    def is_confirmed(self, answers: Tensor) -> Tensor:
+        """Judge the claims by the logits that ``without_and_with`` gives.
 
-        An output near the expected one passes, on whichever side of the threshold it lies. Where
-        no change is claimed, the removal of any features might leave the prediction as it is. So
-        the top features must also matter: they have half of their expected effect, or alone they
-        stay nearer to the prediction than all the others do.
+        Where no change is claimed, the removal of any features might leave the prediction as it is.
+        So the top features must also matter: their effect is within a factor of two of the expected
+        one, or alone they stay nearer to the prediction than all the others do.
         """
-        importance, before = self.outputs.importance, self.before
-        size = self.mass if self.outputs.ranks_by_magnitude else before - self.expected
-        matter = importance(removed - self.expected) < size / 2
-        matter |= importance(before - kept) < importance(before - removed)
-        has_changed = removed < self.threshold
-        holds = torch.where(self.expected.isnan(), matter | has_changed, matter & ~has_changed)
-        is_near = (removed - self.expected).abs() < _TOLERANCE * size
-        return has_changed.where(self.expects_change, holds) | is_near
+        outputs, before, expected = self.outputs, self.before, self.expected
+        removed, kept = (target_log_odds(outputs, x, self.targets) for x in answers)
+        without, alone = outputs.importance(before - removed), outputs.importance(before - kept)
+        size = self.mass if outputs.ranks_by_magnitude else before - expected
+        error = (removed - expected).abs()
+        is_as_expected, outweighs = error < size.maximum(without) / 2, alone < without
+        if outputs.is_regression:
+            holds = outweighs.where(expected.isnan(), is_as_expected)
+        else:
+            has_lost = answers[0].argmax(dim=1) != self.targets
+            has_changed = has_lost.where(self.is_winner, removed < self.threshold)
+            holds = has_changed.where(
+                self.expects_change, (is_as_expected | outweighs) & ~has_changed
+            )
+            holds = (has_changed | outweighs).where(expected.isnan(), holds)
+            gap = (removed.sigmoid() - expected.sigmoid()).abs()
+            holds |= (gap < _NEAR_PROBABILITY) & (error < _NEAR_SHARE * size)
+        # If no feature is said to count, the empty input must do as well as the whole.
+        return holds.where(self.top.any(dim=1), alone <= _ROUNDING * (1 + before.abs()))
 
     def predictors(self, scores: Tensor, valid: Tensor) -> Tensor:
         """Return ``(N, F)`` numbers that foretell the verdicts, and that need no query."""

@@ -129,7 +129,7 @@ def evaluate(
         k=k,
         per_class={labels[c]: quality(targets == c) for c, count in enumerate(counts) if count},
         rare_classes=tuple(
-            labels[c] for c, count in enumerate(counts) if count < _FEWEST_PER_CLASS
+            labels[c] for c, count in enumerate(counts) if count < _FEWEST_PER_CLASS and labels[1:]
         ),
         warnings=tuple(filter(None, warnings)),
         mask_accuracy=None if probe is None else probe.accuracy,

@@ -15,7 +15,7 @@ from captum_amortized.core.features import Features
 from captum_amortized.core.runner import QueryRunner
 from captum_amortized.distributed import ProcessGroup
 from captum_amortized.metrics.removal import Experiment
-from captum_amortized.report.check import Claim, target_log_odds, without_and_with
+from captum_amortized.report.check import Claim, without_and_with
 from captum_amortized.report.confidence import (
     Calibration,
     MeanStates,
@@ -228,10 +228,7 @@ def _fit_confidence(
     k = None if method.score_kind == "additive" else method.report_k
     claim = Claim.of(outputs, scored, valid, targets, k)
     answers = without_and_with(runner, test.features, claim.top)
-    own = (
-        claim.predictors(scored.scores, valid),
-        claim.is_confirmed(*(target_log_odds(outputs, x, targets) for x in answers)),
-    )
+    own = claim.predictors(scored.scores, valid), claim.is_confirmed(answers)
     inputs, passed = map(torch.cat, zip(*config.processes.gather(own), strict=True))
     return fit_confidence(inputs, passed) if inputs.isfinite().all() else None
 

@@ -65,7 +65,7 @@ def test_the_trust_section_measures_this_file(saved, loaded):
         assert re.search(f"On {len(texts)} inputs, removing.*? by {figure} on", text)
         assert (float(figure) > 0.3) == (texts is TEXTS)
         assert re.search(f"from the fit.*? by {loaded.report.comprehensiveness:.2f} on", text)
-    assert "Not without a closer look." in text
+    assert "Too few inputs to tell." in text
     assert "a larger --max-queries" in text
     assert "On 2 inputs, removing" in Page(page_of(LABELLED, *saved, "--evaluate", 2)).text
     assert "not from this file" in Page(page_of(LABELLED, *saved, "--evaluate", 0)).text
@@ -188,3 +188,9 @@ def test_long_texts_are_marked_or_checked_in_windows(saved):
 )
 def test_advice_names_flags(message, expected):
     assert with_flags(message) == expected
+
+
+def test_copies_of_one_text_give_no_interval(saved):
+    html = page_of(pd.DataFrame({"text": ["a lovely film"] * 2}), *saved, "--word", "film")
+    assert "nan to" not in html
+    assert "good" in effects_shown(html, "film")

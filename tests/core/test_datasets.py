@@ -49,3 +49,15 @@ def test_a_table():
 def test_several_splits_or_a_slice_get_advice(text_explainer, inputs):
     with pytest.raises(TypeError, match=r"one split, and choose its rows with select"):
         text_explainer.explain(inputs)
+
+
+def test_a_transform_is_applied(text_explainer):
+    quieter = REVIEWS.with_transform(lambda x: {"text": [y[2:] for y in x["sentence"]]})
+    assert text_explainer.explain(quieter)[0].text == "lovely film"
+    data = datasets.Dataset.from_dict({"x": rows(3).tolist()})
+    scaled = data.with_transform(lambda batch: {"x": 2 * torch.tensor(batch["x"])})
+    assert explain(linear, scaled) == explain(linear, 2 * rows(3))
+
+
+def test_a_column_of_labels_is_a_target(text_explainer):
+    assert [x.target for x in text_explainer.explain(REVIEWS, REVIEWS["label"])] == [1, 0, 0]

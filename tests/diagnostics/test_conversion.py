@@ -93,3 +93,9 @@ def test_shap_draws_rows_of_a_table():
 def test_a_base_value_is_the_output_less_the_scores(fields, base):
     one = Explanation(**{"features": ("x",), "scores": (1.0,), "probability": 0.8} | fields)
     assert to_shap(one).base_values == pytest.approx(base, abs=1e-3)
+
+
+def test_a_saturated_output_and_an_empty_text():
+    [found] = explain(lambda x: x.sum(dim=1), torch.tensor([[20.0, 10]]), output="logits")
+    assert to_shap(found).base_values == pytest.approx(0, abs=0.01)
+    assert "warm" in shap.plots.text(to_shap(explained(["warm film", ""])), display=False)

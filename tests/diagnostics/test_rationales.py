@@ -2,11 +2,14 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from captum.attr import FeatureAblation, Lime
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import FixedThresholdClassifier
 
-from captum_amortized import L2X, RNP, VanillaAttention
+from captum_amortized import L2X, RNP, VanillaAttention, explain
 from captum_amortized import compare as loud_compare
 from captum_amortized import testing as problems
 from tests.helpers import linear, rows
@@ -64,3 +67,25 @@ def test_classifiers_are_measured_on_their_own_predictions(cue_model):
 def test_bad_rationales_and_a_missing_model_are_named(model, rationales, message):
     with pytest.raises(ValueError, match=message):
         compare(model, rows(2), ["random"], rationales=rationales)
+
+
+def test_a_pairs_spans_name_their_text(cue_model):
+    pair, keywords = [("the film", "an awful plot")], {"tokenizer": cue_model[1], "k": 1}
+    found = explain(cue_model[0], pair, tokenizer=cue_model[1])
+    compared = compare(cue_model[0], pair, [found], rationales=[[(1, 3, 8)]], **keywords)
+    assert compared.interval("Given", "token_f1").mean == 1
+    with pytest.raises(ValueError, match="for a pair of texts"):
+        compare(cue_model[0], pair, [found], rationales=[[(3, 8)]], **keywords)
+
+
+def test_accuracy_follows_the_models_own_threshold():
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    model = FixedThresholdClassifier(LogisticRegression(), threshold=0.9).fit(x, x[:, 0] > 0)
+    found = compare(model, x, ["random"], labels=(x[:, 0] > 0).astype(int), metrics=())
+    assert found.interval("Random", "accuracy").mean == model.score(x, x[:, 0] > 0) < 0.9
+
+
+def test_an_instance_and_a_class_are_named_by_what_differs():
+    entries = [(L2X(linear), {"epochs": 1}), (L2X, {"k": 3, "epochs": 1})]
+    found = compare(linear, rows(4), entries, training=rows(40), metrics=(), queries=30)
+    assert found.methods == ("L2X(k=0.2)", "L2X(k=3)")

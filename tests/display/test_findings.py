@@ -112,7 +112,8 @@ def test_every_display_shows_the_check_and_the_interactions():
         ),
         (
             {"expects_change": False, "expected": 0.8, "measured": 0.85, "features": (3, 2)},
-            "Check passed. No few words were expected to change the prediction. Without bad and "
+            "Check passed. Removing a few words was not expected to change the prediction. "
+            "Without bad and "
             "not, good falls from 99% to 85%. The explainer expected 80%. With them alone it is "
             "over 99.9%.",
         ),

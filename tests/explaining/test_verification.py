@@ -76,12 +76,34 @@ def test_a_class_that_lost_must_halve():
 
 
 def test_a_claim_does_not_depend_on_the_other_inputs():
-    x = torch.cat([torch.ones(1, 200), rows(3, 200)]) / 20
-    x[0, 100:] = -0.035
-    together = explain(total, x, queries=0, output="logits", verify=True)[0].check
-    alone = explain(total, x[:1], queries=0, output="logits", verify=True)[0].check
-    assert together.features == alone.features
-    assert 30 <= len(alone.features) <= 34  # Exactly 30 cancel the others.
+    x = rows(4, 200).abs() / 20
+    x[0] = torch.tensor([0.1] * 20 + [-0.95] + [0] * 179)  # Eleven of the twenty cancel the rest.
+    for inputs in (x, x[:1]):
+        found = explain(total, inputs, queries=0, output="logits", verify=True)
+        assert len(found[0].check.features) == 11
+
+
+@pytest.mark.parametrize(
+    ("base", "removed", "expects_change"),
+    [([1, 0, 0, 0], 3, False), ([0.6, 1, 0, 0], 0.5, True)],
+    ids=["below a half and still first", "second, though hardly lower"],
+)
+def test_among_several_classes_the_prediction_is_the_likeliest(base, removed, expects_change):
+    def model(x):
+        return torch.tensor([base]) + x.sum(dim=1, keepdim=True) * torch.eye(4)[0]
+
+    [found] = explain(model, torch.tensor([[removed, 0.0]]), output="logits", verify=True)
+    assert (found.check.expects_change, found.check.passed) == (expects_change, True)
+
+
+def test_a_confident_model_gets_no_wider_tolerance():
+    assert not checked([6.6, 0.7, 0, 0, 0], [23, 0, 0, 0, 0]).passed  # It falls only to 89%.
+
+
+@pytest.mark.parametrize(("row", "passed"), [([0, 0, 0, 0, 0], True), ([1, 0, 0, 0, 0], False)])
+def test_scores_that_name_nothing_claim_that_nothing_counts(row, passed):
+    check = checked(row, [0] * 5)
+    assert (check.features, check.passed) == ((), passed)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +112,9 @@ def test_a_claim_does_not_depend_on_the_other_inputs():
         ("regression", [-3, 1, 0, 0, 0], None, (0,), True),
         ("regression", [-1, 1, 1, 0, 0], None, (0, 1), True),
         ("regression", [-3, 1, 0, 0, 0], [3, -9, 0, 0, 0], (1,), False),
+        ("regression", [-3, 1, 0, 0, 0], [9, -3, 0, 0, 0], (0,), False),
+        ("regression", [-3, 1, 0, 0, 0], [-900, 300, 0, 0, 0], (0,), False),
+        ("score", [3, 1, 0, 0, 0], [0.09, 0.03, 0, 0, 0], (0,), False),
         ("score", [-3, 1, 0, 0, 0], None, (1,), True),
         ("score", [3, 0.1, 0, 0, 0], [0.3, 9, 0, 0, 0], (1,), False),
     ],

@@ -13,7 +13,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
-from captum_amortized.core.containers import NO_INPUTS, is_frame, is_hub_dataset
+from captum_amortized.core.containers import NO_INPUTS, is_frame, is_hub_dataset, iter_items
 from captum_amortized.core.estimator import Estimator
 from captum_amortized.core.features import REMOVED
 from captum_amortized.core.privacy import FEWEST_INPUTS, distinct_rows
@@ -119,7 +119,9 @@ def as_frame(rows: Any) -> pandas.DataFrame:
     rows = rows.toarray() if scipy.sparse.issparse(rows) else rows
     if (table := _as_arrow(rows)) is not None:
         frame = table.to_pandas(types_mapper=pandas.ArrowDtype, ignore_metadata=True)
-    elif is_frame(rows) or is_hub_dataset(rows):
+    elif is_hub_dataset(rows):
+        frame = pandas.DataFrame(iter_items(rows))
+    elif is_frame(rows):
         frame = rows if isinstance(rows, pandas.DataFrame) else rows.to_pandas()
     elif hasattr(rows, "keys") and all(np.ndim(x) == 0 for x in dict(rows).values()):
         frame = pandas.DataFrame([dict(rows)])
