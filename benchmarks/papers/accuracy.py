@@ -187,13 +187,18 @@ def _setting_table(title: str) -> str:
         ways = {"selected": ", words in place", "packed": ", words moved to the front"}
 
     def line(name: str, runs: list[dict]) -> tuple[str, dict]:
-        fit = setting.rows.get(name)
+        fit, fixed = setting.rows.get(name), [100 * x["fixed"] for x in runs if "fixed" in x]
         unselected = np.mean([100 * x["unselected"] / x["n"] for x in runs])
         return f"**{name}{', mean fill' * fit.mean_fill}**" if fit else name, {
             **{f"Post-hoc accuracy{words} ↑": _share(runs, way) for way, words in ways.items()},
             "Published": setting.published.get(name, ""),
             f"On the first {N_SAMPLED} ↑": f"{np.mean([x['sampled'] for x in runs]):.0f}",
             "Unselected accuracy ↓": f"{unselected:.1f}",
+            **(
+                {"Fixed pixels": f"{np.mean(fixed):.0f}" if fixed else ""}
+                if setting.fixed_pixels
+                else {}
+            ),
             "Examples; epochs": f"{runs[0]['examples']:,}; {fit.epochs}" if fit else "",
             "Seeds": len(runs),
             "Classifier": with_range({100 * x["classifier"] for x in runs}),
@@ -212,6 +217,10 @@ def _fidelity_table() -> str:
             lines[f"{name} on {DATA[title]}"] = {
                 heading: f"{with_range(100 * run[key] for run in runs)} ({x})" if x else ""
                 for (key, heading), x in zip(FIDELITY.items(), published, strict=True)
+            }
+            lines[f"{name} on {DATA[title]}"] |= {
+                heading: f"{100 * runs[0][key]:.1f}" if key in runs[0] else ""
+                for key, heading in _ON_LOGITS.items()
             } | {"Seeds": len(runs)}
     return table("Method", lines)
 

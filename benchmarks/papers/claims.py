@@ -3,11 +3,13 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks.papers.accuracy import DATA, FIDELITY, PUBLISHED_FIDELITY
 from benchmarks.papers.rationales import BIASES, PUBLISHED_F1
 from benchmarks.papers.settings import SETTINGS
-from benchmarks.results import read_rows, read_runs
+from benchmarks.papers.words import SOFT_AIM
+from benchmarks.results import read_runs
 from benchmarks.tables import table, with_range
 
 
@@ -81,15 +83,27 @@ def _aim() -> Iterator[Claim]:
         "admission": "Admission",
     }.items():
         yield _accuracy(f"Post-hoc accuracy on {data}", title, "AIM")
-    words = read_rows("words/imdb-gru")
+    words = partial(_each, "words/imdb-gru", figure=lambda run: 100 * run["faithfulness"])
     for other, published in {"L2X": 14.8, "VIBI": 42.8, "Lime": 20.6}.items():
-        lead = 100 * (words["AIM"]["faithfulness"] - words[other]["faithfulness"])
-        yield Claim(f"Its lead over {other} on IMDB", published, [lead], no_effect=0)
+        leads = [ours - statistics.mean(words(other)) for ours in words("AIM")]
+        yield Claim(f"Its lead over {other} on IMDB", published, leads, no_effect=0)
     yield _gain("The gain from its selector's masks", "imdb-gru", "AIM", "AIM on random masks")
-    yield Claim("Stop words among IMDB's top words ↓", 8.2, [100 * words["AIM"]["purity"]], -1)
-    for title, data, published in [("imdb-gru", "IMDB", 98.5), ("ag-news", "AG News", 73.1)]:
-        ours = 100 * statistics.mean(read_rows(f"words/{title}")["AIM"]["per_class"])
-        yield Claim(f"Faithfulness for any class on {data}", published, [ours])
+    purity = _each("words/imdb-gru", "AIM", lambda run: 100 * run["purity"])
+    yield Claim("Stop words among IMDB's top words ↓", 8.2, purity, -1)
+    for text, title, row, published in [
+        ("Faithfulness for any class on IMDB", "imdb-gru", "AIM", 98.5),
+        ("Faithfulness for any class on AG News", "ag-news", "AIM", 73.1),
+        ("The same with our objective", "ag-news", SOFT_AIM, 73.1),
+    ]:
+        ours = _each(f"words/{title}", row, lambda run: 100 * statistics.mean(run["per_class"]))
+        yield Claim(text, published, ours)
+
+
+def _through_model(name: str, row: str) -> Claim:
+    ours = _share("fashion", f"{row} through the model")
+    return Claim(
+        f"{name}'s task there, through the model", SETTINGS["fashion"].published[name], ours
+    )
 
 
 def _meed() -> Iterator[Claim]:
@@ -97,6 +111,7 @@ def _meed() -> Iterator[Claim]:
         yield _accuracy(f"Post-hoc accuracy on {DATA[title]}", title, "MEED")
     for name in ("MEED", "L2X", "VIBI"):
         yield _accuracy(f"{name} on Fashion-MNIST", "fashion", name)
+    yield from (_through_model(name, name) for name in ("MEED", "VIBI"))
     yield Claim("Unselected accuracy on IMDB ↓", 59.1, _share("imdb", "MEED", "unselected"), -1)
     yield _gain("Its lead over VIBI on IMDB", "imdb", "MEED", "VIBI")
     for part in ("output", "adversary"):
@@ -129,6 +144,7 @@ def _shortcuts() -> Iterator[Claim]:
         yield _accuracy(f"Pretraining on {DATA[title]}", title, "Pretraining")
     for title, data in DATA.items():
         yield _accuracy(f"Weighting on {data}", title, "Weighting")
+    yield _through_model("Weighting", "L2X")
 
 
 def _a2r() -> Iterator[Claim]:
@@ -151,18 +167,17 @@ def _a2r() -> Iterator[Claim]:
 
 def _seat() -> Iterator[Claim]:
     """The published figures are ratios of those in Tables 1 and 2, for the BiLSTM on SST."""
-    rows = read_rows("stability/sst2")
+    rows = read_runs("stability/sst2")
     for name, label in [("SEAT, the paper's objective", "Its objective"), ("SEAT", "Our default")]:
-        measured = [rows[name]] if name in rows else []
         for text, key, other, published, better in [
             ("attention change over vanilla's ↓", "noise_jsd", "Vanilla", 0.0, -1),
             ("prediction change over vanilla's ↓", "noise_tvd", "Vanilla", 0.04, -1),
             ("prediction change over Word-AT's ↓", "noise_tvd", "Word-AT", 0.96, -1),
             ("comprehensiveness over vanilla's", "comprehensiveness", "Vanilla", 1.05, 1),
         ]:
-            ours = [row[key] / rows[other][key] for row in measured]
+            ours = [x[key] / y[key] for x, y in zip(rows[name], rows[other], strict=False)]
             yield Claim(f"{label}: {text}", published, ours, better, 0.03, 1, ".2f")
-        ours = [100 * (row["f1"] - rows["Vanilla"]["f1"]) for row in measured]
+        ours = _minus(*([100 * run["f1"] for run in rows[x]] for x in (name, "Vanilla")))
         yield Claim(f"{label}: F1 less vanilla's", -0.7, ours, tolerance=1)
 
 

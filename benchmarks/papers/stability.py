@@ -1,13 +1,14 @@
 """Measure how stable SEAT, vanilla attention and adversarial training are under perturbation."""
 
 from functools import cache, partial
+from statistics import fmean
 from typing import Any
 
 from sklearn.metrics import f1_score
 from transformers import AutoModel, AutoTokenizer
 
 from benchmarks import data
-from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_rows
+from benchmarks.results import BOTH_SPLITS, Benchmark, Run, read_rows, read_runs
 from benchmarks.tables import mean, table
 from captum_amortized import SEAT, VanillaAttention
 from captum_amortized.diagnostics import stability
@@ -120,6 +121,14 @@ BENCHMARKS = {
 }
 
 
+def mean_rows(setting: str) -> dict[str, dict[str, float]]:
+    """Return each row's means over its seeds."""
+    return {
+        name: {key: fmean(run[key] for run in runs if key in run) for key in runs[0]}
+        for name, runs in read_runs(f"stability/{setting}").items()
+    }
+
+
 def _setting_table(setting: str) -> str:
     changes = {title: mean(key, ".1f", 1000) for key, title in _CHANGES.items()}
     columns = {
@@ -127,7 +136,7 @@ def _setting_table(setting: str) -> str:
         "F1 ↑": mean("f1", ".1f", 100),
         "Comprehensiveness ↑": "{comprehensiveness:.3f}",
     }
-    return table("Method", read_rows(f"stability/{setting}"), changes, columns)
+    return table("Method", mean_rows(setting), changes, columns)
 
 
 def _seat_table() -> str:
@@ -138,7 +147,7 @@ def _seat_table() -> str:
     }
     lines = {"*Our target*": targets}
     for setting, (_, title) in SETTINGS.items():
-        ours, theirs = map(read_rows(f"stability/{setting}").get, ("SEAT", "Vanilla"))
+        ours, theirs = map(mean_rows(setting).get, ("SEAT", "Vanilla"))
         cells = [
             *(f"{ours[key] / theirs[key]:.2f}" for key in _CHANGES),
             f"{ours['overlap']:.2f}",

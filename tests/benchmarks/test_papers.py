@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from benchmarks.papers import peers
+from benchmarks.papers.accuracy import fixed_share
 from benchmarks.papers.claims import Claim
 from benchmarks.papers.problems import Problem
 from benchmarks.papers.settings import SETTINGS
@@ -57,3 +58,8 @@ def test_per_input_methods_score_words_through_their_embeddings(name):
 def test_every_published_figure_has_a_row_that_can_be_run(setting):
     assert set(setting.published) <= set(setting.names)
     assert {name.partition(",")[0] for name in setting.peers} <= set(peers.ENTRIES)
+
+
+def test_the_share_of_pixels_that_are_fixed_for_their_class():
+    tops = torch.tensor([[1.0, 1, 0, 0], [1, 0, 1, 0], [0, 0, 1, 1], [0, 0, 1, 1]])
+    assert fixed_share(tops, torch.tensor([0, 0, 1, 1]), 2) == 7 / 8
