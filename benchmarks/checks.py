@@ -13,7 +13,7 @@ from captum_amortized.core.runner import QueryRunner
 from captum_amortized.explaining.verification import verify
 from captum_amortized.models.registry import wrap_model
 
-N_TEXTS = {"SST-2": 40, "IMDB": 10}
+N_TEXTS = {"SST-2": 40, "IMDB": 15}
 _N_SHUFFLES = 5
 
 

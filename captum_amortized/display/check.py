@@ -120,7 +120,7 @@ def about_checks(explanation: "Explanation") -> str:
     if explanation.score_kind != "additive":
         claim = f"its {top}, which should matter more than all the others"
     elif explanation.value is not None:
-        claim = f"the {top} that hold half of its scores, and the output to expect without them"
+        claim = f"the {top} that hold most of its scores, and the output to expect without them"
     return f"In a check, an explanation names {claim}. The model is then run to confirm that."
 
 

@@ -21,8 +21,12 @@ CHECK_QUERIES = 2
 
 # No more than this share of an input's features is "few".
 _FEW = 0.5
+# A plain sum of scores is rough, so it should pass the threshold by this share of the way there.
+_MARGIN = 0.25
 # Where the prediction is expected to hold, the named features have this share of the scores.
-_MOST_EVIDENCE = 0.5
+_MOST_EVIDENCE = 0.8
+# Where a model is saturated, top features may lose this share of its log-odds and still suffice.
+_SATURATION = 0.1
 # An answer this near to the expected one confirms any claim: in probability, and as a share of the
 # expected fall.
 _NEAR_PROBABILITY, _NEAR_SHARE = 0.1, 0.25
@@ -81,7 +85,8 @@ class Claim(NamedTuple):
         threshold *= torch.nan if outputs.is_regression else 1
         if k is None:
             value = scored.surrogate or additive_value(scores, before)
-            top, expected = _fewest(value, ranked, valid, threshold)
+            margin = (before - threshold) * (0 if scored.surrogate else _MARGIN)
+            top, expected = _fewest(value, ranked, valid, threshold, margin)
         else:
             top, expected = top_features(ranked, valid, count_for(k, valid)), before * torch.nan
         mass = (ranked * top).sum(dim=1)
@@ -97,7 +102,7 @@ class Claim(NamedTuple):
 
         Where no change is claimed, the removal of any features might leave the prediction as it is.
         So the top features must also matter: their effect is within a factor of two of the expected
-        one, or alone they stay nearer to the prediction than all the others do.
+        one, or alone they keep nearly all of the prediction, or more than all the others do.
         """
         outputs, before, expected = self.outputs, self.before, self.expected
         removed, kept = (target_log_odds(outputs, x, self.targets) for x in answers)
@@ -108,6 +113,7 @@ class Claim(NamedTuple):
         if outputs.is_regression:
             holds = outweighs.where(expected.isnan(), is_as_expected)
         else:
+            outweighs |= (alone < _SATURATION * before) & ~expected.isnan()
             has_lost = answers[0].argmax(dim=1) != self.targets
             has_changed = has_lost.where(self.is_winner, removed < self.threshold)
             holds = has_changed.where(
@@ -147,7 +153,7 @@ def additive_value(scores: Tensor, before: Tensor) -> ValueFunction:
 
 
 def _fewest(
-    value: ValueFunction, ranked: Tensor, valid: Tensor, threshold: Tensor
+    value: ValueFunction, ranked: Tensor, valid: Tensor, threshold: Tensor, margin: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return the features to name, and the outputs that are expected without them."""
     helping = ranked.clamp(min=0) * valid
@@ -157,7 +163,8 @@ def _fewest(
     places = helping.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True).argsort()
     tops = places[:, None] < counts[..., None]
     expected = value(valid[:, None] & ~tops)
-    changes = expected < threshold[:, None]
+    aim = (threshold - margin).maximum(expected.amin(dim=1))
+    changes = (expected <= aim[:, None]) & (expected < threshold[:, None])
     held = (helping[:, None] * tops).sum(dim=2)
     suffices = (held >= _MOST_EVIDENCE * helping.sum(dim=1, keepdim=True)) | (counts == most)
     first = changes.where(changes.any(dim=1, keepdim=True), suffices).byte().argmax(dim=1)

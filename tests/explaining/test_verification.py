@@ -41,7 +41,7 @@ def test_a_check_holds_the_models_own_answers():
         ([1, 0.9, 0.8, -1.2, 0], (0, 1), True),
         ([0.8, 0.9, 1, -0.1, 0], (0, 1, 2), True),
         ([1, 0.9, 0.8, 0.7, 0.6], (0, 1, 2), False),
-        ([3, 0.2, 0.2, 0.2, 0.2], (0,), False),
+        ([3, 0.1, 0.1, 0.1, 0.1], (0,), False),
     ],
 )
 def test_true_scores_name_the_fewest_features_and_pass(row, named, expects_change):
@@ -53,7 +53,7 @@ def test_true_scores_name_the_fewest_features_and_pass(row, named, expects_chang
     ("row", "scores", "expects_change"),
     [
         ([2, 0.1, -0.5, 0, 0], [0.3, 6, -1.5, 0, 0], True),
-        ([3, 0.2, 0.2, 0.2, 0.2], [0.6, 9, 0.6, 0.6, 0.6], False),
+        ([3, 0.1, 0.1, 0.1, 0.1], [0.3, 9, 0.3, 0.3, 0.3], False),
         ([2, 0.1, -1.5, 0, 0], [0.5, 0.1, 0, 0, 0], False),
     ],
     ids=["the wrong feature", "no few, and the wrong one", "no few, but one does"],
@@ -66,6 +66,25 @@ def test_the_model_refutes_a_wrong_claim(row, scores, expects_change):
 @pytest.mark.parametrize(("score", "rest"), [(6.3, 0.05), (5.7, -0.05)])
 def test_a_near_miss_across_the_threshold_passes(score, rest):
     assert checked([2, rest, 0, 0, 0], [score, 0, 0, 0, 0]).passed
+
+
+def test_right_scores_pass_where_several_features_saturate_the_model():
+    def model(x):
+        return (
+            9 * x[:, :3].amax(dim=1, keepdim=True).clamp(0, 1)
+            - x[:, 3:].sum(dim=1, keepdim=True) / 99
+        )
+
+    check = checked([1, 1, 1, -1, -1], [0.4, 0.3, 0, 0, 0], model=model)
+    assert (check.features, check.expects_change, check.passed) == ((0, 1), False, True)
+    assert not checked([1, 1, 1, -1, -1], [0, 0, 0, 0.4, 0.3], model=model).passed
+
+
+def test_a_sum_of_scores_aims_beyond_the_threshold_and_a_surrogate_does_not():
+    row = [1, 0.9, -0.95, 0, 0]
+    assert checked(row).features == (0, 1)
+    [exact] = explain(total, torch.tensor([row]), output="logits", verify=True)
+    assert exact.check.features == (0,)
 
 
 def test_a_class_that_lost_must_halve():
@@ -109,13 +128,13 @@ def test_scores_that_name_nothing_claim_that_nothing_counts(row, passed):
 @pytest.mark.parametrize(
     ("output", "row", "scores", "named", "passed"),
     [
-        ("regression", [-3, 1, 0, 0, 0], None, (0,), True),
-        ("regression", [-1, 1, 1, 0, 0], None, (0, 1), True),
-        ("regression", [-3, 1, 0, 0, 0], [3, -9, 0, 0, 0], (1,), False),
-        ("regression", [-3, 1, 0, 0, 0], [9, -3, 0, 0, 0], (0,), False),
-        ("regression", [-3, 1, 0, 0, 0], [-900, 300, 0, 0, 0], (0,), False),
-        ("score", [3, 1, 0, 0, 0], [0.09, 0.03, 0, 0, 0], (0,), False),
-        ("score", [-3, 1, 0, 0, 0], None, (1,), True),
+        ("regression", [-5, 1, 0, 0, 0], None, (0,), True),
+        ("regression", [-1, 1, 0.1, 0, 0], None, (0, 1), True),
+        ("regression", [-5, 1, 0, 0, 0], [3, -15, 0, 0, 0], (1,), False),
+        ("regression", [-5, 1, 0, 0, 0], [15, -3, 0, 0, 0], (0,), False),
+        ("regression", [-5, 1, 0, 0, 0], [-1500, 300, 0, 0, 0], (0,), False),
+        ("score", [3, 1, 0, 0, 0], [0.15, 0.03, 0, 0, 0], (0,), False),
+        ("score", [-5, 1, 0, 0, 0], None, (1,), True),
         ("score", [3, 0.1, 0, 0, 0], [0.3, 9, 0, 0, 0], (1,), False),
     ],
 )

@@ -29,6 +29,6 @@ def test_the_error_shows_the_call_to_make(cue_model):
 
 
 def test_other_keywords_and_the_signature_are_untouched():
-    with pytest.raises(TypeError, match="unexpected keyword argument 'colour'"):
+    with pytest.raises(TypeError, match="takes no 'colour'"):
         FastAblation(linear, colour=1)
     assert list(inspect.signature(FastAblation).parameters)[:2] == ["forward_func", "k"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import pipeline
 
-from captum_amortized import AmortizedAttribution, FastSHAP
+from captum_amortized import AmortizedAttribution, FastSHAP, explain
 from captum_amortized.demo import MODEL
 
 
@@ -40,3 +40,15 @@ def test_a_cast_model_is_recognised_and_a_changed_one_is_not(explainer, tmp_path
             weight += 0.1 * weight.std() * torch.randn_like(weight)
     with pytest.raises(ValueError, match="different model"):
         AmortizedAttribution.from_pretrained(tmp_path, changed, tokenizer=tokenizer)
+
+
+def test_sentences_with_several_words_of_praise_or_blame_pass_their_checks(explainer):
+    texts = [
+        "A warm, funny film with a wonderful cast.",
+        "Brilliant acting, a clever script and gorgeous music.",
+        "Charming, moving and beautifully made.",
+        "The food was cold, bland and horribly overpriced.",
+        "An ugly, boring and pointless sequel.",
+    ]
+    found = explain(explainer.forward_func, texts, verify=True)
+    assert [x.check.passed for x in found] == [True] * 5
