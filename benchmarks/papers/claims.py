@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.papers.accuracy import DATA, FIDELITY, PUBLISHED_FIDELITY
+from benchmarks.papers.accuracy import DATA, PUBLISHED_FIDELITY
 from benchmarks.papers.rationales import BIASES, PUBLISHED_F1
 from benchmarks.papers.settings import SETTINGS
 from benchmarks.papers.words import SOFT_AIM
@@ -116,15 +116,13 @@ def _meed() -> Iterator[Claim]:
     yield _gain("Its lead over VIBI on IMDB", "imdb", "MEED", "VIBI")
     for part in ("output", "adversary"):
         yield _gain(f"The gain from the {part}", "imdb", "MEED", f"MEED without the {part}")
-    for text, title, i, better in [
-        ("FS-A", "imdb", 0, 1),
-        ("FU-A", "imdb", 1, -1),
-        ("SEN", "mnist", 2, -1),
+    for text, title, key, i, better in [
+        ("FS-A on IMDB", "imdb", "fs_a", 0, 1),
+        ("FU-A on IMDB ↓", "imdb", "fu_a", 1, -1),
+        ("SEN on MNIST, on logits as in the authors' code ↓", "mnist", "sen_last", 2, -1),
     ]:
-        key = list(FIDELITY)[i]
-        ours = _each(f"accuracy/{title}", "MEED", lambda run, key=key: 100 * run[key])
-        published = PUBLISHED_FIDELITY[title]["MEED"][i]
-        yield Claim(f"{text} on {DATA[title]}{' ↓' * (better < 0)}", published, ours, better)
+        ours = [100 * run[key] for run in read_runs(f"accuracy/{title}")["MEED"] if key in run]
+        yield Claim(text, PUBLISHED_FIDELITY[title]["MEED"][i], ours, better)
 
 
 def _shortcuts() -> Iterator[Claim]:
@@ -184,7 +182,7 @@ def _seat() -> Iterator[Claim]:
 _PAPERS = {
     "[AIM](papers/aim.md)": _aim,
     "[MEED](papers/meed.md)": _meed,
-    "[Shortcuts](papers/shortcuts.md)": _shortcuts,
+    "[Shortcuts](papers/meed.md#combinatorial-shortcuts)": _shortcuts,
     "[A2R](papers/a2r.md)": _a2r,
     "[SEAT](papers/seat.md)": _seat,
 }

@@ -25,12 +25,12 @@ def checked(row, scores=None, **keywords):
 
 def test_a_check_holds_the_models_own_answers():
     model, x = Counting(total), torch.tensor([[0.1, 2, -0.5, 0, 0]])
-    explainer = claiming([0.3, 5.5, -1.5, 0, 0], model)
+    explainer = claiming([0.3, 6.5, -1.5, 0, 0], model)
     model.examples = 0
     check = explainer.explain(x, verify=True)[0].check
     assert model.examples == 3
     assert (check.features, check.expects_change, check.passed) == ((1,), True, True)
-    expected = torch.tensor([4.8, 4.8 - 5.5, -1.2, 6]).sigmoid()
+    expected = torch.tensor([4.8, 4.8 - 6.5, -1.2, 6]).sigmoid()
     assert [check.before, check.expected, check.measured, check.kept] == pytest.approx(expected)
 
 
