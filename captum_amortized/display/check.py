@@ -157,7 +157,7 @@ def _check_line(explanation: "Explanation", check: Check) -> str:
         aim = "change the prediction" if is_predicted or check.before > 0.5 else "halve its chance"
         sentences.insert(1, f"Removing a few {noun}s was not expected to {aim}.")
     is_plain = check.passed and check.expects_change and check.measured < 0.5
-    if check.expected is not None and not is_plain:
+    if check.expected is not None and not is_plain and shown(check.expected) != after:
         sentences.append(f"The explainer expected {shown(check.expected)}.")
     if not check.expects_change:
         sentences.append(f"With {'it' if count == 1 else 'them'} alone it is {shown(check.kept)}.")

@@ -140,8 +140,8 @@ class Report(Quality):
     def _repr_html_(self) -> str:
         if not self.n_examples:
             return str(escape(self))
-        first, second, *rows = self._cells()
-        header = [f"{x}, {y}" if x else y for x, y in zip(first, second, strict=True)]
+        names, notes, *rows = self._cells()
+        header = [*notes[:2], *(f"{x} {'↓' if x == 'sufficiency' else '↑'}" for x in names[2:])]
         table = fragment("table", self._title, [header, *rows])
         return str(fragment("report", self, describe_k(self.k), table, chain(*self._lines())))
 

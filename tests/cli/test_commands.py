@@ -293,4 +293,4 @@ def test_explain_needs_no_explainer(home, tmp_path):
         tops = [x["features"][x["scores"].index(max(x["scores"]))] for x in rows]
         assert tops == ["awful", "superb"]
     run(*command, "-o", tmp_path / "page.html", input=texts)
-    assert "No explainer was fitted" in (tmp_path / "page.html").read_text()
+    assert "Too few inputs to tell." in (tmp_path / "page.html").read_text()

@@ -1,6 +1,7 @@
 import io
 import itertools
 import math
+import re
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -94,8 +95,8 @@ def test_intervals_are_paired_and_have_the_normal_width():
     )
     assert found.interval("b", "first_score", less="a") == approx((0.5, 0.5, 0.5))
     assert found.to_frame().loc["b", "first_score_difference_low"] == approx(0.5)
-    [line] = [x for x in str(found).splitlines() if "±0.1" in x]
-    assert line.split()[2:] == [f"{mean:.2f}", "±0.10", f"*{mean + 0.5:.2f}", "±0.10"]
+    cells = re.findall(r"\*?[\d.]+ ±[\d.]+", str(found))
+    assert cells == [f"{mean:.2f} ±0.10", f"*{mean + 0.5:.2f} ±0.10"]
 
 
 def test_intervals_count_the_spread_of_seeds():

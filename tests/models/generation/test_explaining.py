@@ -85,10 +85,9 @@ def test_what_if_and_verify_agree_with_the_model(explainer):
     checked = explainer.explain(NEW[:4], verify=True, interactions=1)
     measured = torch.tensor([[own_value(x, row) for row in keep] for x in checked])
     assert (torch.stack(estimates) - measured).abs().mean() < 0.5 * measured.abs().mean()
-    for explanation, own in zip(checked, measured, strict=True):
-        assert explanation.check.measured == pytest.approx(
-            float(own[explanation.check.features]), abs=1e-4
-        )
+    for explanation in checked:
+        left = [i not in explanation.check.features for i in range(5)]
+        assert explanation.check.measured == pytest.approx(own_value(explanation, left), abs=1e-4)
         assert len(explanation.interactions) == 1
 
 
