@@ -144,6 +144,9 @@ SETTINGS = {
             "MEED": Row(_meed(), 24_000, 2),
             "L2X given the prediction": Row(_GIVEN_PREDICTION, 24_000, 2),
             "Pretraining": Row(_COLD_PRETRAINING, 28_000, 5),
+            "Pretraining on as few reviews as Yelp's": Row(
+                _COLD_PRETRAINING, 10_000, 8, most_examples=3484
+            ),
             "Weighting": Row(_WEIGHTING, 24_000, 2, learning_rate=8e-3),
             "AIM": Row(_DEFAULT_AIM, 30_000, 3),
             "MEED without the output": Row(_meed(use_output=False), 24_000, 2),
