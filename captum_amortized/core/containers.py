@@ -102,7 +102,7 @@ def iter_items(inputs: Any) -> Iterator[Any]:
         kind = type(inputs).__name__
         raise TypeError(f"Expected a list of inputs, such as strings; got {kind}.{advice}")
     if is_hub_dataset(inputs):
-        return iter(_formatted(inputs, None))
+        inputs = _formatted(inputs, None)
     if isinstance(inputs, DataLoader):
         return (item for batch in loader_batches(inputs) for item in _unbatched(inputs, batch))
     if is_frame(inputs):

@@ -144,7 +144,7 @@ def target_log_odds(outputs: OutputSpace, logits: Tensor, targets: Tensor) -> Te
 def without_and_with(runner: QueryRunner, features: Features, top: Tensor) -> Tensor:
     """Return the model's ``(2, N, C)`` logits without the top features, and with them alone."""
     keep, rows = torch.cat([~top, top]).to(features.device), torch.arange(len(top)).repeat(2)
-    return runner.predict(features, keep, rows).cpu().unflatten(0, (2, -1))
+    return runner.predict(features, keep, rows).cpu().reshape(2, len(top), -1)
 
 
 def additive_value(scores: Tensor, before: Tensor) -> ValueFunction:
