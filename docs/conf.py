@@ -12,7 +12,7 @@ release = __version__
 extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build"]
 html_theme = "furo"
-html_title = project
+html_title = project.replace("_", "_\u200b")  # The sidebar may break the name there.
 html_show_copyright = False
 
 myst_enable_extensions = ["dollarmath"]

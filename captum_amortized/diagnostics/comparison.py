@@ -166,7 +166,7 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         title, cells, notes = self._table()
-        return str(fragment("table", " ".join([f"{title}.", *notes]), cells))
+        return str(fragment("wide_table", " ".join([f"{title}.", *notes]), cells))
 
     def _result(self, method: str) -> MethodResult:
         check_choice("method", method, self.methods)

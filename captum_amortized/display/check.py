@@ -159,7 +159,9 @@ def _check_line(explanation: "Explanation", check: Check) -> str:
     is_plain = check.passed and check.expects_change and check.measured < 0.5
     if check.expected is not None and not is_plain and shown(check.expected) != after:
         sentences.append(f"The explainer expected {shown(check.expected)}.")
-    if not check.expects_change:
+    if check.expects_change is False and not check.passed and check.measured < check.before / 2:
+        sentences.append(f"So it underrated {'that ' + noun if count == 1 else 'them'}.")
+    elif not check.expects_change:
         sentences.append(f"With {'it' if count == 1 else 'them'} alone it is {shown(check.kept)}.")
     return " ".join(sentences)
 

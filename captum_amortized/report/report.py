@@ -137,13 +137,16 @@ class Report(Quality):
             [self._title, "", *table, "", *lines, *(textwrap.fill(x, 88) for x in notes)]
         )
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self, source: str = "") -> str:
         if not self.n_examples:
             return str(escape(self))
         names, notes, *rows = self._cells()
         header = [*notes[:2], *(f"{x} {'↓' if x == 'sufficiency' else '↑'}" for x in names[2:])]
         table = fragment("table", self._title, [header, *rows])
-        return str(fragment("report", self, describe_k(self.k), table, chain(*self._lines())))
+        source = source or f"input{'s' * (self.n_examples > 1)}"
+        source += " held out from the fit" * bool(self.n_trained)
+        lines = chain(*self._lines())
+        return str(fragment("report", self, source, describe_k(self.k), table, lines))
 
     @property
     def _title(self) -> str:

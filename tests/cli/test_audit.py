@@ -62,12 +62,17 @@ def test_the_trust_section_measures_this_file(saved, loaded):
     for texts in (TEXTS, uninformative):
         text = Page(page_of(pd.DataFrame({"text": [*texts, ""]}), *saved)).text
         figure = f"{loaded.evaluate(texts).comprehensiveness:z.2f}"
-        assert re.search(f"On {len(texts)} inputs, removing.*? by {figure} on", text)
+        assert re.search(
+            f"On {len(texts)} texts drawn from this file, removing.*? by {figure} on", text
+        )
         assert (float(figure) > 0.3) == (texts is TEXTS)
         assert re.search(f"from the fit.*? by {loaded.report.comprehensiveness:.2f} on", text)
     assert "Too few inputs to tell." in text
     assert "a larger --max-queries" in text
-    assert "On 2 inputs, removing" in Page(page_of(LABELLED, *saved, "--evaluate", 2)).text
+    assert (
+        "On 2 texts drawn from this file, removing"
+        in Page(page_of(LABELLED, *saved, "--evaluate", 2)).text
+    )
     assert "not from this file" in Page(page_of(LABELLED, *saved, "--evaluate", 0)).text
 
 
@@ -166,7 +171,7 @@ def test_a_page_without_a_fit_is_measured_too(home, cue_model):
     without_cues = ["a film", "the plot was", "cast", "story", "a scene"]
     before, after = (own_logits(*cue_model, x).softmax(dim=1) for x in (TEXTS, without_cues))
     fall = (before - after).gather(1, before.argmax(dim=1, keepdim=True)).mean()
-    assert re.search(f"On 5 inputs, removing.*? by {fall:.2f} on", text)
+    assert re.search(f"On 5 texts drawn from this file, removing.*? by {fall:.2f} on", text)
 
 
 def test_long_texts_are_marked_or_checked_in_windows(saved):

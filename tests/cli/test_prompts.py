@@ -58,7 +58,7 @@ def test_the_page_shows_citations_and_filters_by_support(folder):
     explain(folder, ROWS, "--verify", "-o", folder / "page.html")
     html = (folder / "page.html").read_text()
     assert all(mark in Page(html).text for mark in ("[1] ", "[no source]"))
-    assert "On 2 inputs, removing" in html
+    assert "On 2 texts drawn from this file, removing" in html
     assert "What drives" not in html
 
 

@@ -117,6 +117,10 @@ def test_every_display_shows_the_check_and_the_interactions():
             "not, good falls from 99% to 85%. The explainer expected 80%. With them alone it is "
             "over 99.9%.",
         ),
+        (
+            {"expects_change": False, "expected": 0.8, "passed": False},
+            "good falls from 99% to 12%. The explainer expected 80%. So it underrated them.",
+        ),
         ({"features": ()}, "Check passed. No word counts for this class."),
     ],
 )
