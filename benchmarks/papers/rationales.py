@@ -40,7 +40,7 @@ def _on_encoder(name: str, method: Callable[..., Any], **keywords: Any) -> Any:
     )
 
 
-#: Each row's classifier and its schedule. All but two with BERT were tuned on validation data.
+#: Each row's classifier and its schedule. All but those with BERT were tuned on validation data.
 CLASSIFIERS = {
     "RNP": (partial(_on_glove, RNP, continuity=0.3), {"epochs": 8, "learning_rate": 3e-3}),
     "HardKuma": (
@@ -61,10 +61,6 @@ CLASSIFIERS = {
         {"epochs": 5, "learning_rate": 2e-3},
     ),
     "BERT-RNP": (partial(_on_encoder, BERT, RNP, finetune=True, continuity=0.3), {"epochs": 4}),
-    "BERT-RNP, pretrained on passages": (
-        partial(_on_encoder, BERT, RNP, finetune=True, continuity=0.3, debias="pretraining"),
-        {"epochs": 2, "learning_rate": 4e-4, "passage": 40, "batch_size": 128},
-    ),
     "A2R, the same BERT": (
         partial(_on_encoder, BERT, A2R, finetune=True, span=5),
         {"epochs": 2, "batch_size": 8},
