@@ -125,7 +125,7 @@ class Audit:
             question=question(first),
             legend=legend(first),
             about_checks=about_checks(first),
-            n_texts=sum(1 for _ in self._results()),
+            n_texts=sum(group.n_inputs for group in summary.classes.values()),
             n_wrong=counts[_OUTCOME, "mistake"],
             n_labelled=counts[_OUTCOME, "mistake"] + counts[_OUTCOME, "correct"],
             n_passed=counts[_CHECK, "passed"],

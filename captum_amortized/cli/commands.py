@@ -72,10 +72,8 @@ def demo(
         explainer.fit(
             texts, max_queries=max_queries, max_seconds=max_seconds, show_progress=not quiet
         )
-    explanations, report = (
-        show("After the fit", explainer.explain, NEW_SENTENCES),
-        for_command(explainer.report),
-    )
+    explanations = show("After the fit", explainer.explain, NEW_SENTENCES)
+    report = for_command(explainer.report)
     write([f"{report}\n"], None)
     parts = document(
         "demo.html",

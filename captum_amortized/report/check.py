@@ -77,9 +77,8 @@ class Claim(NamedTuple):
             (logits.argmax(dim=1) == targets) & outputs.is_exclusive & (outputs.against is None)
         )
         others = logits.scatter(1, targets[:, None], -torch.inf)
-        tied = others.amax(dim=1) - others.logsumexp(
-            dim=1
-        )  # The log-odds of the runner-up's equal.
+        # The target's log-odds if its logit equalled the runner-up's.
+        tied = others.amax(dim=1) - others.logsumexp(dim=1)
         halved = F.logsigmoid(before) - (2 - before.sigmoid()).log()  # The log-odds of p / 2.
         threshold = tied.where(is_winner, halved.where(before <= 0, 0))
         threshold *= torch.nan if outputs.is_regression else 1
@@ -160,8 +159,7 @@ def _fewest(
     most = (_FEW * valid.sum(dim=1)).ceil().minimum((helping > 0).sum(dim=1))[:, None]
     steps = torch.arange(1, min(_N_COUNTS, int(most.max().clamp(min=1))) + 1)
     counts = (most * (steps / _N_COUNTS) ** 2).ceil().maximum(steps).minimum(most)
-    places = helping.masked_fill(~valid, -1).argsort(dim=1, descending=True, stable=True).argsort()
-    tops = places[:, None] < counts[..., None]
+    tops = top_features(helping[:, None], valid[:, None], counts)
     expected = value(valid[:, None] & ~tops)
     aim = (threshold - margin).maximum(expected.amin(dim=1))
     changes = (expected <= aim[:, None]) & (expected < threshold[:, None])
